@@ -1,0 +1,1 @@
+"""Rules over plain numbers that say what is wrong with a training run."""

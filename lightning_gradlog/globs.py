@@ -1,0 +1,65 @@
+"""Text patterns over dotted names. Shared by live selection and by filters on a saved log."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import translate
+
+Matcher = Callable[[str], object]
+
+
+def as_regex(pattern: "str | re.Pattern[str]") -> "re.Pattern[str] | None":
+    """The regular expression that `pattern` stands for, or None if it is a glob."""
+    if isinstance(pattern, re.Pattern):
+        return pattern
+    if not pattern.startswith("re:"):
+        return None
+    try:
+        return re.compile(pattern[3:])
+    except re.error as error:
+        raise ValueError(
+            f"{pattern!r} is not a valid regular expression: {error}. Mend it, or drop 're:' to use a glob."
+        ) from None
+
+
+def matchers(pattern: "str | re.Pattern[str]", *, below: bool = True) -> list[Matcher]:
+    """Ways to match a name, to be tried in order until one selects something.
+
+    A regex is searched. A glob is matched from the start of the name, then after any dot. With
+    `below`, a glob also matches whatever lies under the name it gives: `a` covers `a.b` and `a[0]`.
+    """
+    if regex := as_regex(pattern):
+        return [regex.search]
+    glob = re.compile(translate(str(pattern)))
+
+    def from_start(name: str) -> bool:
+        return any(part == pattern or glob.match(part) for part in (_heads(name) if below else [name]))
+
+    def after_a_dot(name: str) -> bool:
+        return any(from_start(name[dot.end() :]) for dot in re.finditer(r"\.", name))
+
+    return [from_start, after_a_dot]
+
+
+def select(pattern: "str | re.Pattern[str]", names: Iterable[str]) -> list[str]:
+    """Those of `names` that the pattern selects, in their order."""
+    names = list(names)
+    for matches in matchers(pattern):
+        if found := [name for name in names if matches(name)]:
+            return found
+    return []
+
+
+def common_prefix(names: Iterable[str]) -> str:
+    """The dotted segments, with their final dot, that every name starts with and none ends with."""
+    shared = []
+    for segments in zip(*(name.split(".")[:-1] for name in names), strict=False):
+        if len(set(segments)) > 1:
+            break
+        shared.append(f"{segments[0]}.")
+    return "".join(shared)
+
+
+def _heads(name: str) -> Iterator[str]:
+    yield name
+    for cut in re.finditer(r"[.\[]", name):
+        yield name[: cut.start()]

@@ -1,0 +1,64 @@
+"""How the library speaks to its user: console lines, warnings and errors."""
+
+import sys
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from difflib import get_close_matches
+from importlib import import_module
+from types import ModuleType
+
+from tqdm import tqdm
+
+
+class GradlogWarning(UserWarning):
+    """The category of every warning from this library."""
+
+
+class NonFiniteError(FloatingPointError, RuntimeError):
+    """A gradient holds NaN or inf. Raised before the optimizer step under `on_nonfinite="raise"`."""
+
+
+class LogError(ValueError):
+    """A file cannot be read as a log. The message gives the cause and the fix."""
+
+
+def say(line: str) -> None:
+    """Print a line above any progress bar, whatever the console can encode."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    with suppress(OSError):  # A closed pipe is no reason to stop training.
+        # tqdm's lock is a multiprocessing one, and making it would fix the user's start method.
+        tqdm.write(line.encode(encoding, "backslashreplace").decode(encoding), nolock=True)
+
+
+def warn(message: str) -> None:
+    with tqdm.external_write_mode(file=sys.stderr, nolock=True):
+        warnings.warn(message, GradlogWarning, stacklevel=2)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listed(names: Iterable[str], most: int = 3) -> str:
+    """`'a', 'b', 'c' and 4 more`."""
+    names = list(names)
+    shown = ", ".join(map(repr, names[:most]))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def closest(wrong: str, names: Iterable[str]) -> str:
+    """A sentence with the names most like `wrong`, or nothing if there are no names."""
+    matches = get_close_matches(wrong, list(names), n=3, cutoff=0)
+    return f" Closest: {listed(matches)}." if matches else ""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise ImportError(
+            f"This needs {package}, which is part of the '{extra}' extra. Run: pip install {package}"
+        ) from error

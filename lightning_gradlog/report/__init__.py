@@ -1,0 +1,1 @@
+"""Views of a log for people: the workbook, plots and console text."""

@@ -1,0 +1,1 @@
+"""The files of a log: their format, writing them safely and reading them back."""

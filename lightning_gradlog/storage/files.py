@@ -1,0 +1,139 @@
+"""Paths and whole-file operations that work alike on local disks and fsspec URLs."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from fsspec.core import url_to_fs
+
+# Here an upload appears whole or not at all, and a rename would only be a second copy.
+_OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "memory"}
+
+
+def is_remote(path: str) -> bool:
+    return "://" in path
+
+
+def normalize(path: "str | os.PathLike[str]") -> str:
+    """An absolute local path, or a URL. pathlib would collapse a URL's double slash."""
+    text = os.fspath(path).removeprefix("file://")
+    return text.rstrip("/") if is_remote(text) else os.path.abspath(os.path.expanduser(text))
+
+
+def join(folder: str, *names: str) -> str:
+    return "/".join([folder, *names]) if is_remote(folder) else os.path.join(folder, *names)
+
+
+def split(path: str) -> tuple[str, str]:
+    if not is_remote(path):
+        return os.path.split(path)
+    folder, _, name = path.rpartition("/")
+    return folder, name
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where a log is: a folder, and the stem that its files share."""
+
+    folder: str
+    stem: str
+
+    def path(self, suffix: str) -> str:
+        return join(self.folder, self.stem + suffix)
+
+    def tensor_path(self, step: int) -> str:
+        return join(self.path(".tensors"), f"step_{step:06d}.pt")
+
+    def tensor_steps(self) -> list[int]:
+        names = names_in(self.path(".tensors"))
+        return sorted(int(name[5:-3]) for name in names if name.endswith(".pt") and name[5:-3].isdigit())
+
+
+def filesystem(path: str) -> tuple[Any, str]:
+    """The file system of a path, without remembered listings, and the path within it."""
+    fs, inner = url_to_fs(path)
+    fs.invalidate_cache()
+    return fs, inner
+
+
+def protocols(fs: Any) -> set[str]:
+    return {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
+
+
+def exists(path: str) -> bool:
+    fs, inner = filesystem(path)
+    return bool(fs.exists(inner))
+
+
+def is_folder(path: str) -> bool:
+    fs, inner = filesystem(path)
+    return bool(fs.isdir(inner))
+
+
+def names_in(folder: str) -> list[str]:
+    fs, inner = filesystem(folder)
+    try:
+        return sorted(entry.rstrip("/").rpartition("/")[2] for entry in fs.ls(inner, detail=False))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def open_binary(path: str) -> BinaryIO:
+    if not is_remote(path):
+        return open(path, "rb")
+    fs, inner = filesystem(path)
+    return cast(BinaryIO, fs.open(inner, "rb"))
+
+
+def remove(path: str) -> None:
+    fs, inner = filesystem(path)
+    fs.rm_file(inner)
+
+
+def upload(local: str, url: str) -> None:
+    """Put a local file at a URL so that no reader sees half of it."""
+    fs, inner = filesystem(url)
+    if protocols(fs) & _OBJECT_STORES:
+        fs.put_file(local, inner)
+    else:
+        fs.makedirs(inner.rpartition("/")[0], exist_ok=True)
+        fs.put_file(local, f"{inner}.tmp")
+        fs.mv(f"{inner}.tmp", inner)
+
+
+@contextmanager
+def replacing(path: str) -> Iterator[BinaryIO]:
+    """Write a file that takes the place of `path` at the end of the block, or not at all."""
+    if is_remote(path):
+        with tempfile.TemporaryDirectory() as scratch:
+            with open(os.path.join(scratch, "draft"), "wb") as file:
+                yield file
+            upload(file.name, path)
+        return
+    target = Path(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # A log has one writer, so a fixed name is safe, and a draft left by a kill is reused.
+    draft = target.with_name(f".{target.name}.tmp")
+    try:
+        with open(draft, "wb") as file:
+            yield file
+        os.replace(draft, target)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def copy(source: str, target: str) -> None:
+    with open_binary(source) as old, replacing(target) as new:
+        shutil.copyfileobj(old, new)
+
+
+def write_json(path: str, content: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        file.write(json.dumps(content, allow_nan=False).encode())

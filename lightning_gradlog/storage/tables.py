@@ -1,0 +1,142 @@
+"""Reading one CSV file of a log: quickly and in chunks as we wrote it, else as someone re-saved it."""
+
+import io
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from . import files
+from .resaved import parse_resaved
+from .schema import KINDS, ROWS, STATS, STATUSES, Table, unescape_name
+
+T = TypeVar("T")
+
+_CHUNK_ROWS = 100_000
+_LONGEST_LINE = 1 << 16
+
+
+class _NotAsWritten(Exception):
+    """The file has been through another program."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """A table's file, which may be missing, and any lines that its writer has yet to append.
+
+    Attributes:
+        size: How many bytes of the file its writer knows to be whole, if the writer is asking.
+        last_line: The last line known to have been written in full, without its line break.
+    """
+
+    table: Table
+    path: str | None
+    size: int | None = None
+    unwritten: bytes = b""
+    last_line: str | None = None
+
+    def read(self) -> pd.DataFrame:
+        return self.consume(lambda chunks: concat(self.table, chunks))
+
+    def consume(self, use: Callable[[Iterable[pd.DataFrame]], T]) -> T:
+        """Pass the rows to `use` in chunks. If the file proves to be re-saved, `use` starts again."""
+        try:
+            return use(self._chunks())
+        except _NotAsWritten:
+            assert self.path is not None
+            with files.open_binary(self.path) as file:
+                saved = parse_resaved(file, self.table, self.path)
+            return use([saved, *Source(self.table, None, unwritten=self.unwritten)._chunks()])
+
+    def _chunks(self) -> Iterator[pd.DataFrame]:
+        with files.open_binary(self.path) if self.path else io.BytesIO(self.table.header) as file:
+            if file.read(len(self.table.header)) != self.table.header:
+                raise _NotAsWritten
+            end, tail = self._whole_lines(file)
+            file.seek(0)
+            yield from _parse(self.table, io.BufferedReader(_Spliced(file, end, tail + self.unwritten)))
+
+    def _whole_lines(self, file: BinaryIO) -> tuple[int, bytes]:
+        """Where the last line break ends, and the line after it unless that may be torn."""
+        file.seek(0, os.SEEK_END)
+        size = min(file.tell(), self.size or file.tell())
+        start = max(0, size - _LONGEST_LINE)
+        file.seek(start)
+        tail = file.read(size - start).rpartition(b"\n")[2]
+        if b"\r" in tail:
+            raise _NotAsWritten
+        if self.table is ROWS:
+            # The last cell is a count, so a 0 there is all of it; `no_grad` rows end in empty cells.
+            cells = tail.rsplit(b",", len(STATS) + 2)
+            whole = len(cells) == len(STATS) + 3 and cells[1].decode(errors="replace") in STATUSES
+            whole = whole and cells[-1] == (b"" if cells[1] == b"no_grad" else b"0")
+        else:
+            whole = False
+        whole = whole or tail.decode(errors="replace") == self.last_line
+        return size - len(tail), tail + b"\n" if whole else b""
+
+
+def concat(table: Table, chunks: Iterable[pd.DataFrame]) -> pd.DataFrame:
+    """One frame, in the order of steps."""
+    filled = [chunk for chunk in chunks if len(chunk)]
+    frame = pd.concat(filled, ignore_index=True) if filled else table.empty()
+    if frame["global_step"].is_monotonic_increasing:
+        return frame
+    return frame.sort_values("global_step", kind="stable", ignore_index=True)
+
+
+def _parse(table: Table, stream: BinaryIO) -> Iterator[pd.DataFrame]:
+    texts = [column for column, dtype in table.dtypes.items() if dtype is str]
+    numbers = [column for column, dtype in table.dtypes.items() if dtype == "float64"]
+    try:
+        with pd.read_csv(
+            stream,
+            dtype=table.dtypes | dict.fromkeys(texts, "category"),
+            keep_default_na=False,
+            na_values={column: ["", "nan"] if table is ROWS else ["nan"] for column in numbers},
+            float_precision=None if table is ROWS else "round_trip",
+            chunksize=_CHUNK_ROWS,
+        ) as chunks:
+            for chunk in chunks:
+                if not isinstance(chunk.index, pd.RangeIndex) or (table is ROWS and not _is_sound(chunk)):
+                    raise _NotAsWritten
+                yield chunk.assign(**{column: _as_text(chunk[column]) for column in texts})
+    except (ValueError, OverflowError) as error:
+        raise _NotAsWritten from error
+
+
+def _is_sound(chunk: pd.DataFrame) -> bool:
+    """pandas pads a short line with gaps, so look for gaps where the format has none."""
+    measured = chunk["status"] != "no_grad"
+    finite = (chunk["nonfinite"] == 0) & (chunk["numel"] > 0)
+    return bool(
+        set(chunk["kind"].cat.categories) <= set(KINDS)
+        and set(chunk["status"].cat.categories) <= set(STATUSES)
+        and not (measured & chunk["nonfinite"].isna()).any()
+        and not (finite & chunk[list(STATS)].isna().any(axis=1)).any()
+    )
+
+
+def _as_text(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    distinct = pd.Series([unescape_name(cell) for cell in column.cat.categories], dtype=str)
+    return distinct.take(np.asarray(column.cat.codes)).set_axis(column.index)
+
+
+class _Spliced(io.RawIOBase):
+    """The first `size` bytes of a file, then `extra`. The file may grow while it is read."""
+
+    def __init__(self, file: BinaryIO, size: int, extra: bytes) -> None:
+        self._file, self._left, self._extra = file, size, io.BytesIO(extra)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.read(min(len(buffer), self._left)) if self._left else b""
+        self._left -= len(data)
+        data = data or self._extra.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
