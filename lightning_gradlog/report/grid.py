@@ -53,6 +53,10 @@ class Grid:
     def has(self, status: str) -> Mask:
         return np.equal(self.status, STATUSES.index(status))
 
+    @property
+    def overflow_steps(self) -> Integers:
+        return self.steps[self.has("overflow").any(axis=1)]
+
     def wide(self, stat: str) -> Wide:
         empty = self.frame["numel"].to_numpy()[self.places] == 0
         missing = (self.places < 0) | self.has("no_grad") | empty
@@ -87,7 +91,7 @@ def scalars_of(run: Run, grids: dict[str, Grid]) -> Wide:
     values = np.where(places < 0, np.nan, frame["value"].to_numpy()[places])
     overflow = np.zeros(places.shape, dtype=bool)
     if "grad_norm" in order and (grad := grids.get("grad")):
-        overflow[:, order.index("grad_norm")] = np.isin(steps, grad.steps[grad.has("overflow").any(axis=1)])
+        overflow[:, order.index("grad_norm")] = np.isin(steps, grad.overflow_steps)
     return Wide(steps, order, values, places < 0, overflow)
 
 

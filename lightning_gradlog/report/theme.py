@@ -7,7 +7,8 @@ from .xlsx.sheet import Cell
 from .xlsx.styles import Style
 
 NAVY, BLUE, PALE_BLUE = "1F3864", "2E75B6", "A9C7E6"
-RED, ORANGE, GREEN, GREY, LIGHT_GREY = "C00000", "ED7D31", "2E7D32", "6B6B6B", "D9D9D9"
+RED, ORANGE, GREEN, MAGENTA = "C00000", "ED7D31", "2E7D32", "E0218A"
+GREY, LIGHT_GREY = "6B6B6B", "D9D9D9"
 LINES = (BLUE, ORANGE, GREEN, "7030A0", "00A0B0", "8C564B")
 
 TEXT = Style(align="left")

@@ -6,20 +6,37 @@ from typing import BinaryIO
 from ..storage.run import Run
 from .data_sheets import scalar_sheets, stat_sheets
 from .grid import grids_of, scalars_of
+from .info_sheets import parameters_sheet, run_sheet
+from .summary import summary_sheet
 from .xlsx.book import write_book
 from .xlsx.sheet import Sheet
 
+# Told how many data cells are written, and how many there are.
+Progress = Callable[[int, int], object]
+
 
 def write_workbook(
-    run: Run, file: BinaryIO, stats: Sequence[str], *, progress: Callable[[int], object] | None = None
+    run: Run, file: BinaryIO, stats: Sequence[str], *, progress: Progress | None = None
 ) -> None:
-    write_book(file, _sheets(run, stats), progress)
-
-
-def _sheets(run: Run, stats: Sequence[str]) -> Iterator[Sheet]:
+    """Write `Summary`, a sheet for each kind and each of `stats`, `Scalars`, `Parameters` and `Run`."""
+    stats = list(dict.fromkeys(stats))
     grids = grids_of(run)
-    yield Sheet("Summary")
-    for kind, grid in grids.items():
-        for stat in dict.fromkeys(stats):
-            yield from stat_sheets(kind, stat, grid.wide(stat))
-    yield from scalar_sheets(scalars_of(run, grids))
+    scalars = scalars_of(run, grids)
+    done, total = 0, len(stats) * sum(grid.places.size for grid in grids.values()) + scalars.values.size
+
+    def advance(cells: int) -> None:
+        nonlocal done
+        done += cells
+        if progress:
+            progress(done, total)
+
+    def sheets() -> Iterator[Sheet]:
+        yield summary_sheet(run, grids, scalars)
+        for kind, grid in grids.items():
+            for stat in stats:
+                yield from stat_sheets(kind, stat, grid.wide(stat))
+        yield from scalar_sheets(scalars)
+        yield parameters_sheet(run)
+        yield run_sheet(run, grids)
+
+    write_book(file, sheets(), advance)

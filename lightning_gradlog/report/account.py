@@ -1,0 +1,86 @@
+"""What there is to say about a log in words, for the workbook and the terminal alike."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from ..notices import counted
+from ..storage.run import Run
+from .grid import Grid
+
+_STATES = {
+    "running": "The run had not ended when this was written.",
+    "finished": "The run finished.",
+    "failed": "The run ended with an exception.",
+}
+
+
+def findings(run: Run) -> list[dict[str, Any]]:
+    return list(run._meta.get("findings", []))
+
+
+def is_alarming(run: Run) -> bool:
+    return any(finding["severity"] != "note" for finding in findings(run))
+
+
+def was_checked(run: Run) -> bool:
+    return bool(findings(run)) or any(check["ran"] for check in run._meta.get("checks", []))
+
+
+def verdict(run: Run) -> str:
+    """`1 error, 2 warnings`, or that there is nothing to report."""
+    if not was_checked(run):
+        return "Not checked"
+    counts = Counter(finding["severity"] for finding in findings(run))
+    return ", ".join(counted(number, severity) for severity, number in counts.items()) or "Nothing found"
+
+
+def checks(run: Run) -> list[tuple[str, str]]:
+    """What was checked and what could not be, each as a label and a sentence."""
+    if not run._meta:
+        return [("Could not run", "All checks: findings are kept in the log's JSON file, which is missing.")]
+    records = run._meta.get("checks", [])
+    lines = []
+    if ran := [check["rule"] for check in records if check["ran"]]:
+        lines.append(("Checks that ran", ", ".join(ran) + "."))
+    reasons: dict[str, list[str]] = {}
+    for check in records:
+        if not check["ran"]:
+            reasons.setdefault(check["reason"].rstrip("."), []).append(check["rule"])
+    if reasons:
+        lines.append(("Could not run", " ".join(f"{', '.join(ids)}: {why}." for why, ids in reasons.items())))
+    return lines
+
+
+def sampled_steps(grids: dict[str, Grid]) -> list[int]:
+    return np.unique(np.concatenate([grid.steps for grid in grids.values()])).tolist() if grids else []
+
+
+def extent(run: Run, grids: dict[str, Grid]) -> str:
+    """How much the log holds, and how the run stands."""
+    steps = sampled_steps(grids)
+    sentences = ["The log has no rows."]
+    if steps:
+        tensors = counted(sum(len(grid.names) for grid in grids.values()), "tensor")
+        span = f"{len(steps):,} steps from {steps[0]:,} to " if len(steps) > 1 else "step "
+        sentences = [f"{tensors} ({', '.join(grids)}) at {span}{steps[-1]:,}."]
+    if "grad" in grids and (skipped := len(grids["grad"].overflow_steps)):
+        sentences.append(f"The loss scaler skipped {skipped:,} of those steps; the figures leave them out.")
+    return " ".join([*sentences, _STATES.get(run._meta.get("state", ""), "")]).rstrip()
+
+
+def caveats(run: Run, grids: dict[str, Grid]) -> list[tuple[str, str]]:
+    """Why the figures may not cover the whole run, each as a label and a sentence."""
+    lines = []
+    if dropped := run._meta.get("dropped_rows", 0):
+        reason = "because the log could not be written for too long"
+        lines.append(("Rows lost", f"{counted(dropped, 'row')} had to be dropped, {reason}."))
+    kept = len(sampled_steps(grids))
+    if (logged := run._meta.get("steps_logged", 0)) > kept:
+        text = (
+            f"This workbook keeps {kept:,} of the {logged:,} logged steps, and the figures here are over the "
+            "kept steps. The CSV file has them all, and `gradlog export` writes everything."
+        )
+        lines.append(("Thinned", text))
+    return lines

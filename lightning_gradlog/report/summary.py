@@ -1,0 +1,103 @@
+"""The sheet that opens first: what is wrong, the charts, and the layers."""
+
+import math
+
+from ..storage.run import Run
+from . import account, theme
+from .curves import scalar_curve
+from .grid import Grid, Wide
+from .layers import LayerTable, layer_tables
+from .summary_charts import ChartData, curve_chart, depth_chart
+from .summary_table import HEAT_COLUMNS, figure_titles, table_rows
+from .xlsx.sheet import BLANK, Sheet
+from .xlsx.styles import Style
+
+_CHART_ROWS = 22
+# A table up to this long fits on the first screen above the charts. A longer one goes below them.
+_SHORT_TABLE = 12
+_CURVES = {"grad_norm": "Total gradient norm by step", "loss": "Loss by step"}
+
+
+def summary_sheet(run: Run, grids: dict[str, Grid], scalars: Wide) -> Sheet:
+    tables = layer_tables(run, grids)
+    page = _Page(tables)
+    page.add_verdict(run, grids)
+    above = tables[:1] if tables and len(tables[0].layers) <= _SHORT_TABLE else []
+    page.add_tables(above)
+    page.add_charts(run, grids, scalars, tables[0] if tables else None)
+    page.add_tables(tables[len(above) :])
+    return page.finish()
+
+
+class _Page:
+    """The sheet, filled from top to bottom. Left to right: the table, the heat map, hidden chart data."""
+
+    def __init__(self, tables: list[LayerTable]) -> None:
+        layers = [layer for table in tables for layer in table.layers]
+        self._with_ratio = any(table.has_ratios for table in tables)
+        names = max([26, *(theme.text_width(layer.name) + 2 for layer in layers)])
+        rules = max([10, *(len(", ".join(layer.findings)) + 4 for layer in layers)])
+        figures = [max(12, len(title) + 1) for title in figure_titles(self._with_ratio)]
+        widths: list[float] = [min(names, 70), 10, *figures, min(rules, 30)]
+        self._heat_start, self._end = len(widths), len(widths) + HEAT_COLUMNS
+        self._sheet = Sheet("Summary", widths=widths + [2] * HEAT_COLUMNS, page=True)
+        self._data = ChartData(self._end)
+
+    def add_verdict(self, run: Run, grids: dict[str, Grid]) -> None:
+        findings = account.findings(run)
+        tone = theme.GOOD if account.was_checked(run) else theme.NOTE
+        if account.is_alarming(run):
+            tone = theme.SEVERITIES[findings[0]["severity"]]
+        self._add_line(account.verdict(run), account.extent(run, grids), tone._replace(size=15), tone)
+        self._sheet.heights[0] = max(self._sheet.heights[0], 30)
+        for finding in findings:
+            style = theme.SEVERITIES[finding["severity"]]
+            label = f"{finding['severity'].capitalize()}: {finding['rule']}"
+            self._add_line(label, finding["message"], style._replace(fill=None), theme.TEXT)
+        for label, text in account.caveats(run, grids):
+            self._add_line(label, text, theme.WARNING._replace(fill=None), theme.TEXT)
+        for label, text in account.checks(run):
+            self._add_line(label, text, theme.MUTED, theme.MUTED)
+
+    def _add_line(self, label: str, text: str, label_style: Style, text_style: Style) -> None:
+        """Spreadsheets do not fit a row's height to merged cells, so the lines are counted here."""
+        sheet, row = self._sheet, len(self._sheet.rows)
+        label_style = label_style._replace(rule=theme.LIGHT_GREY)
+        text_style = text_style._replace(rule=theme.LIGHT_GREY, wrap=True, bold=False)
+        sheet.rows.append([(label, label_style), (text, text_style), *[(None, text_style)] * (self._end - 2)])
+        sheet.merged.append((row, 1, self._end - 1))
+        room = sum(sheet.widths[1:])
+        lines = sum(math.ceil(theme.text_width(line) / room) for line in text.splitlines())
+        sheet.heights[row] = min(4 + 15 * max(lines, 1), 400)
+
+    def add_tables(self, tables: list[LayerTable]) -> None:
+        for table in tables:
+            self._sheet.heights[len(self._sheet.rows) + 1] = 19
+            self._sheet.rows += [[], *table_rows(table, self._with_ratio)]
+
+    def add_charts(self, run: Run, grids: dict[str, Grid], scalars: Wide, table: LayerTable | None) -> None:
+        """Depth over the table's columns, and the curves one above the other over the heat map's."""
+        sheet, top = self._sheet, len(self._sheet.rows) + 1
+        if table:
+            chart = depth_chart(table, self._data)
+            sheet.charts.append(chart._replace(start=(top, 0), stop=(top + _CHART_ROWS, self._heat_start)))
+        curves = {
+            title: c for name, title in _CURVES.items() if (c := scalar_curve(run, grids, scalars, name))
+        }
+        left = self._heat_start if table else 0
+        for place, (title, curve) in enumerate(curves.items()):
+            start, stop = (top + edge * _CHART_ROWS // len(curves) for edge in (place, place + 1))
+            chart = curve_chart(title, curve, int(scalars.steps[-1]), self._data)
+            sheet.charts.append(chart._replace(start=(start, left), stop=(stop, self._end)))
+        if sheet.charts:
+            sheet.rows += [[] for _ in range(_CHART_ROWS + 1)]
+
+    def finish(self) -> Sheet:
+        rows, plain = self._sheet.rows, Style()
+        for first_row, column, values in self._data.columns:
+            rows += [[] for _ in range(first_row + len(values) - len(rows))]
+            for cells, value in zip(rows[first_row:], values, strict=False):
+                cells += [BLANK] * (column - len(cells))
+                cells.append((value, plain))
+        self._sheet.widths += [0] * len(self._data.columns)
+        return self._sheet
