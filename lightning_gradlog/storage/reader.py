@@ -6,6 +6,7 @@ from typing import Any
 
 from ..notices import LogError, counted, listed, warn
 from . import files
+from .dialect import START_BYTES
 from .files import Location
 from .resaved import has_log_header
 from .run import Run
@@ -14,6 +15,7 @@ from .tables import Source
 
 # Where logs lie under a Trainer's folders, from the nearest to the farthest.
 _SUBFOLDERS = ("gradlog", "version_*/gradlog", "lightning_logs/version_*/gradlog")
+_NOT_ROWS = (SCALARS.suffix, ".superseded.csv")
 
 
 def read(path: "str | os.PathLike[str]") -> Run:
@@ -90,15 +92,16 @@ def locate(path: str) -> tuple[Location, str]:
 def logs_in(folder: str) -> list[str]:
     """The CSV files in a folder that hold the rows of a log."""
     names = [name for name in files.names_in(folder) if name.lower().endswith(".csv")]
-    paths = [files.join(folder, n) for n in names if not n.endswith((SCALARS.suffix, ".superseded.csv"))]
+    paths = [files.join(folder, n) for n in names if not n.lower().endswith(_NOT_ROWS)]
     return [path for path in paths if _holds_rows(path)]
 
 
 def _holds_rows(path: str) -> bool:
+    """A damaged log counts too, if its JSON file vouches for it, so that opening it tells what is wrong."""
     try:
         with files.open_binary(path) as file:
-            return has_log_header(file.read(1 << 16))
-    except IsADirectoryError:
+            return has_log_header(file.read(START_BYTES)) or _started(path) is not None
+    except (IsADirectoryError, FileNotFoundError):
         return False
 
 
@@ -130,10 +133,16 @@ def _expand(folder: str, pattern: str) -> list[str]:
 
 def _age(path: str) -> tuple[float, str]:
     """When the log was started. Copying changes file times, so they only count without the JSON."""
-    folder, name = files.split(path)
+    if (started := _started(path)) is not None:
+        return started, path
+    fs, inner = files.filesystem(path)
+    return fs.modified(inner).timestamp(), path
+
+
+def _started(path: str) -> float | None:
     try:
-        with files.open_binary(Location(folder, name[:-4]).path(".json")) as file:
-            return float(json.load(file)["started"]), path
+        with files.open_binary(os.path.splitext(path)[0] + ".json") as file:
+            meta = json.load(file)
+        return float(meta["started"]) if "gradlog_format" in meta else None
     except (OSError, ValueError, TypeError, KeyError):
-        fs, inner = files.filesystem(path)
-        return fs.modified(inner).timestamp(), path
+        return None
