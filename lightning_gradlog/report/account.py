@@ -36,6 +36,12 @@ def verdict(run: Run) -> str:
     return ", ".join(counted(number, severity) for severity, number in counts.items()) or "Nothing found"
 
 
+def headline(run: Run) -> str:
+    """The verdict and the rules behind it."""
+    rules = ", ".join(dict.fromkeys(finding["rule"] for finding in findings(run)))
+    return f"{verdict(run)}: {rules}" if rules else verdict(run)
+
+
 def checks(run: Run) -> list[tuple[str, str]]:
     """What was checked and what could not be, each as a label and a sentence."""
     if not run._meta:

@@ -8,6 +8,8 @@ from ..storage.run import Run
 from ..storage.schema import Floats
 from .grid import Grid, Integers, Wide
 
+SCALAR_TITLES = {"grad_norm": "Total gradient norm by step", "loss": "Loss by step"}
+
 _MOST_SPANS = 200
 
 
@@ -23,6 +25,15 @@ class Curve(NamedTuple):
     lines: list[Line]
     nonfinite_steps: Integers
 
+    @property
+    def values(self) -> Floats:
+        return np.concatenate([[], *(line.values for line in self.lines)])
+
+    @property
+    def is_positive(self) -> bool:
+        """Whether a log axis can show all of it."""
+        return bool((self.values > 0).all())
+
 
 def scalar_curve(run: Run, grids: dict[str, Grid], scalars: Wide, name: str) -> Curve | None:
     """None if the log has no value to draw."""
@@ -37,9 +48,9 @@ def scalar_curve(run: Run, grids: dict[str, Grid], scalars: Wide, name: str) -> 
         broken = np.setdiff1d(broken, _scaled_between_rows(grids, scalars))
     steps, values = steps[finite], values[finite]
     parts = {label: np.isin(steps, own) for label, own in _turns(run, grids).items()}
-    lines = [_thinned(label, steps[part], values[part]) for label, part in parts.items() if part.any()]
+    lines = [thinned(label, steps[part], values[part]) for label, part in parts.items() if part.any()]
     if not lines and steps.size:
-        lines = [_thinned(name, steps, values)]
+        lines = [thinned(name, steps, values)]
     return Curve(lines, broken[:: len(broken) // _MOST_SPANS + 1]) if lines or broken.size else None
 
 
@@ -65,7 +76,7 @@ def _turns(run: Run, grids: dict[str, Grid]) -> dict[str, Integers]:
     return {f"optimizer {index}": grid.steps[own] for index, own in zip(optimizers, active, strict=True)}
 
 
-def _thinned(label: str, steps: Integers, values: Floats) -> Line:
+def thinned(label: str, steps: Integers, values: Floats) -> Line:
     """Keep the ends, and the lowest and highest point of each span, so that no spike is lost."""
     if len(steps) <= 2 * _MOST_SPANS:
         return Line(label, steps, values)

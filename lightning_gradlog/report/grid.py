@@ -57,6 +57,10 @@ class Grid:
     def overflow_steps(self) -> Integers:
         return self.steps[self.has("overflow").any(axis=1)]
 
+    def part(self, steps: Integers, names: list[str]) -> "Grid":
+        cells = np.ix_(np.searchsorted(self.steps, steps), _positions(names, self.names))
+        return Grid(self.frame, self.kind, steps, names, self.places[cells], self.status[cells])
+
     def wide(self, stat: str) -> Wide:
         empty = self.frame["numel"].to_numpy()[self.places] == 0
         missing = (self.places < 0) | self.has("no_grad") | empty
@@ -109,6 +113,6 @@ def _indices(column: "pd.Series[Any]", known: tuple[str, ...]) -> NDArray[np.int
     return np.array([known.index(value) for value in distinct], dtype=np.int8)[codes]
 
 
-def _positions(wanted: list[str], names: list[str]) -> list[int]:
+def _positions(wanted: list[str], names: list[str]) -> Integers:
     position = {name: place for place, name in enumerate(names)}
-    return [position[name] for name in wanted]
+    return np.array([position[name] for name in wanted], dtype=np.int64)

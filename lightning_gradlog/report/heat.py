@@ -1,11 +1,12 @@
 """The heat map: layers by spans of steps, coloured by the logarithm of RMS."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..storage.schema import Floats
+from .depth import log_range
 from .grid import Integers, Mask
 from .layers import LayerTable
 
@@ -63,13 +64,13 @@ def heat_of(table: LayerTable, most_spans: int) -> Heat:
     largest = np.fmax.reduceat(rms.finite[shown], edges).T
     nonfinite = np.logical_or.reduceat(grid.has("nonfinite")[shown], edges).T
     no_grad = np.logical_or.reduceat(grid.has("no_grad")[shown], edges).T & np.isnan(largest) & ~nonfinite
-    return Heat(grid.steps[shown][edges], largest, nonfinite, no_grad, *_decades(largest[table.backbone]))
+    return Heat(grid.steps[shown][edges], largest, nonfinite, no_grad, *decades(largest[table.backbone]))
 
 
-def _decades(values: Floats) -> tuple[int, int]:
+def decades(values: ArrayLike) -> tuple[int, int]:
     """A range that one explosion cannot stretch, and wide enough for a healthy model to look even."""
-    positive = values[values > 0]
-    if not positive.size:
-        return -_FEWEST_DECADES, 0
-    low, high = np.percentile(np.log10(positive), [1, 98])
-    return min(math.floor(low), math.ceil(high) - _FEWEST_DECADES), math.ceil(high)
+    array = np.asarray(values, dtype=float)
+    positive = array[array > 0]
+    if positive.size:
+        positive = np.percentile(positive, [1, 98], method="nearest")
+    return log_range(positive, _FEWEST_DECADES)

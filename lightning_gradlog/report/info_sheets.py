@@ -29,7 +29,11 @@ def parameters_sheet(run: Run) -> Sheet:
     parameters = run.parameters
     records = run._meta.get("parameters", [])
     # The status comes right after the name, where it is seen first.
-    columns = ["name", "status", *(column for column in parameters if column not in ("name", "status"))]
+    columns = [
+        "name",
+        "status",
+        *(column for column in parameters.columns if column not in ("name", "status")),
+    ]
     rows = _table(columns, records)
     if records:
         totals = parameter_totals(parameters).rename(columns={"name": "submodel"})
@@ -68,6 +72,8 @@ def _cell(column: str, value: Any, text: Style) -> Cell:
         return BLANK if value is None or math.isnan(value) else theme.number_cell(value)
     if column in _FIGURES:
         return value, theme.COUNT
+    if column == "requires_grad":
+        return value, text._replace(number=theme.TRUTH)
     if column == "shape":
         return str(tuple(value)), text
     return (", ".join(value) or None) if column == "aliases" else value, text
@@ -91,7 +97,7 @@ def run_sheet(run: Run, grids: dict[str, Grid]) -> Sheet:
     for title, facts in _facts(run, grids):
         if facts := {key: value for key, value in facts.items() if value is not None}:
             rows += [[]] * bool(rows) + [[(title, theme.HEADER), (None, theme.HEADER)]]
-            rows += [[(key, theme.TEXT), (_fact(value), theme.TEXT)] for key, value in facts.items()]
+            rows += [[(key, theme.TEXT), _fact(value)] for key, value in facts.items()]
     return Sheet("Run", rows, widths=[26, 110], page=True)
 
 
@@ -125,5 +131,7 @@ def _time(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, timezone.utc):%Y-%m-%d %H:%M:%S} UTC"
 
 
-def _fact(value: Any) -> str | float:
-    return value if isinstance(value, str | int | float) else json.dumps(value, ensure_ascii=False)
+def _fact(value: Any) -> Cell:
+    if isinstance(value, bool):
+        return value, theme.TEXT._replace(number=theme.TRUTH)
+    return value if isinstance(value, str | int) else json.dumps(value, ensure_ascii=False), theme.TEXT

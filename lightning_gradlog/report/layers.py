@@ -68,7 +68,7 @@ def layer_table(run: Run, grids: dict[str, Grid], kind: str) -> LayerTable:
     grid = grids[kind]
     rms = grid.wide("rms")
     counted, finite, across = rms.counted, rms.finite, np.arange(len(grid.names))
-    seen = counted.any(axis=0)
+    seen = counted.sum(axis=0) > 0
     first, last = counted.argmax(axis=0), len(counted) - 1 - counted[::-1].argmax(axis=0)
     status = np.select(
         [
@@ -106,13 +106,14 @@ def medians(values: Floats) -> Floats:
 
 
 def short_labels(names: list[str], longest: int) -> list[str]:
-    """Names for an axis: without the start that all share, and cut in the middle if they are still long."""
-    shared = len(common_prefix(names))
-    labels = [name[shared:] for name in names]
+    """Names for an axis. Long ones lose the start and the end that all share, and then their middle."""
+    if max(map(len, names)) > longest:
+        shared = len(common_prefix(names))
+        names = [name[shared:] for name in names]
+    if max(map(len, names)) > longest and all(name.endswith(".weight") for name in names):
+        names = [name.removesuffix(".weight") for name in names]
     head = longest // 2
-    return [
-        text if len(text) <= longest else f"{text[:head]}…{text[head + 1 - longest :]}" for text in labels
-    ]
+    return [name if len(name) <= longest else f"{name[:head]}…{name[head + 1 - longest :]}" for name in names]
 
 
 def _known(values: Floats, known: Mask) -> list[float | None]:

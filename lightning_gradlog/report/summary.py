@@ -4,7 +4,8 @@ import math
 
 from ..storage.run import Run
 from . import account, theme
-from .curves import scalar_curve
+from .curves import SCALAR_TITLES, scalar_curve
+from .depth import depth_of
 from .grid import Grid, Wide
 from .layers import LayerTable, layer_tables
 from .summary_charts import ChartData, curve_chart, depth_chart
@@ -15,12 +16,11 @@ from .xlsx.styles import Style
 _CHART_ROWS = 22
 # A table up to this long fits on the first screen above the charts. A longer one goes below them.
 _SHORT_TABLE = 12
-_CURVES = {"grad_norm": "Total gradient norm by step", "loss": "Loss by step"}
 
 
 def summary_sheet(run: Run, grids: dict[str, Grid], scalars: Wide) -> Sheet:
     tables = layer_tables(run, grids)
-    page = _Page(tables)
+    page = _Page(tables, account.verdict(run))
     page.add_verdict(run, grids)
     above = tables[:1] if tables and len(tables[0].layers) <= _SHORT_TABLE else []
     page.add_tables(above)
@@ -32,12 +32,12 @@ def summary_sheet(run: Run, grids: dict[str, Grid], scalars: Wide) -> Sheet:
 class _Page:
     """The sheet, filled from top to bottom. Left to right: the table, the heat map, hidden chart data."""
 
-    def __init__(self, tables: list[LayerTable]) -> None:
+    def __init__(self, tables: list[LayerTable], verdict: str) -> None:
         layers = [layer for table in tables for layer in table.layers]
         self._with_ratio = any(table.has_ratios for table in tables)
-        names = max([26, *(theme.text_width(layer.name) + 2 for layer in layers)])
+        names = max([26, 1.4 * len(verdict), *(theme.text_width(layer.name) + 2 for layer in layers)])
         rules = max([10, *(len(", ".join(layer.findings)) + 4 for layer in layers)])
-        figures = [max(12, len(title) + 1) for title in figure_titles(self._with_ratio)]
+        figures = [len(title) + 2 for title in figure_titles(self._with_ratio)]
         widths: list[float] = [min(names, 70), 10, *figures, min(rules, 30)]
         self._heat_start, self._end = len(widths), len(widths) + HEAT_COLUMNS
         self._sheet = Sheet("Summary", widths=widths + [2] * HEAT_COLUMNS, page=True)
@@ -79,10 +79,12 @@ class _Page:
         """Depth over the table's columns, and the curves one above the other over the heat map's."""
         sheet, top = self._sheet, len(self._sheet.rows) + 1
         if table:
-            chart = depth_chart(table, self._data)
+            chart = depth_chart(depth_of(table), self._data)
             sheet.charts.append(chart._replace(start=(top, 0), stop=(top + _CHART_ROWS, self._heat_start)))
         curves = {
-            title: c for name, title in _CURVES.items() if (c := scalar_curve(run, grids, scalars, name))
+            title: c
+            for name, title in SCALAR_TITLES.items()
+            if (c := scalar_curve(run, grids, scalars, name))
         }
         left = self._heat_start if table else 0
         for place, (title, curve) in enumerate(curves.items()):

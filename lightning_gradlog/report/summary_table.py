@@ -13,7 +13,7 @@ HEAT_COLUMNS = 40
 _COLUMNS_PER_LABEL = 5
 _SMALL = theme.MUTED._replace(size=9)
 _MARK = Style(size=8, bold=True, color="FFFFFF", align="center")
-_ZERO: Cell = ("0", _MARK._replace(color="7F3F00", fill="FFDDB0"))
+_ZERO: Cell = ("0", _MARK._replace(color="7F3F00", fill=theme.PALE_ORANGE))
 _NO_GRAD: Cell = ("-", _MARK._replace(fill=theme.ORANGE))
 _NONFINITE: Cell = ("!", _MARK._replace(fill=theme.RED))
 _SHADES: list[Cell] = [(None, Style(fill=color)) for color in PALETTE]
@@ -45,7 +45,7 @@ def _figures(layer: Layer, with_ratio: bool) -> list[Cell]:
     figures = [layer.first, layer.median, layer.last, layer.largest, *[layer.update_ratio] * with_ratio]
     return [
         (layer.name, alarm if layer.flagged else theme.TEXT),
-        (layer.status, theme.status_style(layer.status)),
+        (layer.status, alarm if layer.flagged and layer.status == "ok" else theme.status_style(layer.status)),
         *map(theme.number_cell, figures),
         (", ".join(layer.findings) or None, alarm._replace(indent=1)),
     ]
@@ -65,7 +65,7 @@ def _key(heat: Heat) -> list[Cell]:
 
 def _step_labels(heat: Heat, spans: list[int]) -> list[Cell]:
     """Where a span starts, if there is room. Text runs on over the empty cells after it."""
-    style = theme.HEADER._replace(size=9)
+    style = theme.TEXT._replace(size=9, bold=True, color=theme.NAVY, fill="E4E9F2")
     cells: list[Cell] = [(None, style)] * HEAT_COLUMNS
     free = 0
     for column, span in enumerate(spans):

@@ -8,7 +8,7 @@ from .xlsx.styles import Style
 
 NAVY, BLUE, PALE_BLUE = "1F3864", "2E75B6", "A9C7E6"
 RED, ORANGE, GREEN, MAGENTA = "C00000", "ED7D31", "2E7D32", "E0218A"
-GREY, LIGHT_GREY = "6B6B6B", "D9D9D9"
+PALE_ORANGE, GREY, LIGHT_GREY = "FFDDB0", "6B6B6B", "D9D9D9"
 LINES = (BLUE, ORANGE, GREEN, "7030A0", "00A0B0", "8C564B")
 
 TEXT = Style(align="left")
@@ -18,9 +18,11 @@ HEADER = Style(bold=True, color="FFFFFF", fill=NAVY, align="left")
 NUMBER_HEADER = HEADER._replace(align="right")
 SCIENTIFIC = Style(number="0.00E+00")
 COUNT = Style(number="#,##0")
+# With the general format, LibreOffice shows a truth value as 1 or 0.
+TRUTH = '"TRUE";"TRUE";"FALSE"'
 
 ERROR = Style(bold=True, color="9C0006", fill="FFC7CE", align="left")
-WARNING = Style(bold=True, color="7F3F00", fill="FFDDB0", align="left")
+WARNING = Style(bold=True, color="7F3F00", fill=PALE_ORANGE, align="left")
 NOTE = Style(color="404040", fill="EDEDED", align="left")
 GOOD = Style(bold=True, color="1E5C22", fill="DFF0DB", align="left")
 

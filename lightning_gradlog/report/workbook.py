@@ -22,13 +22,7 @@ def write_workbook(
     stats = list(dict.fromkeys(stats))
     grids = grids_of(run)
     scalars = scalars_of(run, grids)
-    done, total = 0, len(stats) * sum(grid.places.size for grid in grids.values()) + scalars.values.size
-
-    def advance(cells: int) -> None:
-        nonlocal done
-        done += cells
-        if progress:
-            progress(done, total)
+    total = len(stats) * sum(grid.places.size for grid in grids.values()) + scalars.values.size
 
     def sheets() -> Iterator[Sheet]:
         yield summary_sheet(run, grids, scalars)
@@ -39,4 +33,17 @@ def write_workbook(
         yield parameters_sheet(run)
         yield run_sheet(run, grids)
 
-    write_book(file, sheets(), advance)
+    write_book(file, sheets(), counting(total, progress))
+
+
+def counting(total: int, progress: Progress | None) -> Callable[[int], None]:
+    """Adds up the cells that a book reports, piece by piece."""
+    done = 0
+
+    def advance(cells: int) -> None:
+        nonlocal done
+        done += cells
+        if progress:
+            progress(done, total)
+
+    return advance

@@ -1,15 +1,20 @@
 """A log in memory."""
 
+import re
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from ..notices import closest, listed
+from ..notices import closest, import_extra, listed
 from . import files
 from .files import Location
 from .schema import FINDING_COLUMNS, KINDS, PARAMETER_COLUMNS, PARAMETER_KINDS, ROWS, SCALARS, STATS
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 OWN_SCALARS = ("loss", "lr", "grad_norm", "loss_scale")
 
@@ -93,6 +98,29 @@ class Run:
                 return saved[name]
             known.update(saved)
         raise ValueError(f"No {kind!r} tensor named {name!r} was saved.{closest(name, known)}")
+
+    def plot(
+        self,
+        include: str | re.Pattern[str] | Sequence[str | re.Pattern[str]] = (),
+        *,
+        exclude: str | re.Pattern[str] | Sequence[str | re.Pattern[str]] = (),
+        kind: str | None = None,
+    ) -> "Figure":
+        """RMS by depth, as a heat map and over time, with the total norm and the loss. Needs matplotlib.
+
+        Args:
+            include: Patterns of the names to draw. By default, all.
+            exclude: Patterns of the names to leave out.
+            kind: By default `grad`, or the first kind of a log without gradients.
+
+        Example:
+            >>> run.plot("encoder", exclude="bias").savefig("encoder.png")
+        """
+        import_extra("matplotlib", "plot")
+        from ..report.filters import narrowed
+        from ..report.plots import draw
+
+        return draw(narrowed(self, include, exclude, [kind] if kind else []))
 
     def _in_model_order(self, rows: pd.DataFrame, kind: str) -> list[str]:
         names = _order_of_rows(rows)

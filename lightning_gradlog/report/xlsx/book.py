@@ -101,7 +101,8 @@ class _Book:
         )
         return (
             f'<Types xmlns="{SCHEMAS}/package/2006/content-types">'
-            '<Default Extension="rels" ContentType="application/vnd.openxmlformats-package.relationships+xml"/>'
+            '<Default Extension="rels" '
+            'ContentType="application/vnd.openxmlformats-package.relationships+xml"/>'
             f'<Default Extension="xml" ContentType="application/xml"/>{parts}</Types>'
         )
 

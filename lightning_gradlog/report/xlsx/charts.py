@@ -7,7 +7,7 @@ from .markup import RELATIONSHIPS, SCHEMAS, escape, letters
 
 _DRAWING = f"{SCHEMAS}/drawingml/2006"
 _EMU_PER_POINT = 12_700
-_TEXT, _GRID, _FRAME = "404040", "E8E8E8", "BFBFBF"
+_TEXT, _FRAME, _GRID, _FINE_GRID = "404040", "BFBFBF", "DDDDDD", "F0F0F0"
 
 
 class Column(NamedTuple):
@@ -30,14 +30,17 @@ class Series(NamedTuple):
 
 
 class Axis(NamedTuple):
-    """`unit` is the distance between ticks: a factor on a log axis, a count on an axis of labels."""
+    """`unit` is the distance between ticks: a factor on a log axis, a count on an axis of labels.
+
+    A `fine` axis has gridlines between its ticks too.
+    """
 
     low: float | None = None
     high: float | None = None
     unit: float | None = None
     log: bool = False
     number: str = "General"
-    title: str = ""
+    fine: bool = False
 
 
 class Chart(NamedTuple):
@@ -61,11 +64,12 @@ def chart_xml(chart: Chart, sheet: str) -> str:
     else:
         plot = f'<c:scatterChart><c:scatterStyle val="lineMarker"/>{lines}{axes}</c:scatterChart>'
         plot += _number_axis(chart.x, 1, "midCat") + _number_axis(chart.y, 2, "midCat")
+    needs_legend = len(chart.series) > 1 or not chart.series[0].width
     legend = f'<c:legend><c:legendPos val="t"/><c:overlay val="0"/>{_lettering()}</c:legend>'
     return (
         f'<c:chartSpace xmlns:c="{_DRAWING}/chart" xmlns:a="{_DRAWING}/main"><c:roundedCorners val="0"/>'
-        f'<c:chart>{_title(chart.title, 11, bold=True)}<c:autoTitleDeleted val="0"/>'
-        f"<c:plotArea><c:layout/>{plot}</c:plotArea>{legend if len(chart.series) > 1 else ''}"
+        f'<c:chart>{_title(chart.title)}<c:autoTitleDeleted val="0"/>'
+        f"<c:plotArea><c:layout/>{plot}</c:plotArea>{legend if needs_legend else ''}"
         '<c:plotVisOnly val="0"/><c:dispBlanksAs val="gap"/></c:chart>'
         f"<c:spPr>{_paint('FFFFFF')}{_line(_GRID)}</c:spPr></c:chartSpace>"
     )
@@ -128,7 +132,7 @@ def _reference(cells: Column, sheet: str, kind: str) -> str:
 def _label_axis(axis: Axis) -> str:
     return (
         '<c:catAx><c:axId val="1"/><c:scaling><c:orientation val="minMax"/></c:scaling><c:delete val="0"/>'
-        f'<c:axPos val="b"/>{_title(axis.title, 9)}{_ticks("@", degrees=-45)}<c:crossAx val="2"/>'
+        f'<c:axPos val="b"/>{_ticks("@", degrees=-45)}<c:crossAx val="2"/>'
         f'<c:crosses val="min"/><c:auto val="0"/><c:tickLblSkip val="{int(axis.unit or 1)}"/>'
         '<c:noMultiLvlLbl val="1"/></c:catAx>'
     )
@@ -139,9 +143,10 @@ def _number_axis(axis: Axis, number: int, crossing: str) -> str:
     scaling = '<c:logBase val="10"/>' * axis.log + '<c:orientation val="minMax"/>'
     scaling += _optional("max", axis.high) + _optional("min", axis.low)
     grid = f"<c:majorGridlines><c:spPr>{_line(_GRID)}</c:spPr></c:majorGridlines>" * upright
+    grid += f"<c:minorGridlines><c:spPr>{_line(_FINE_GRID)}</c:spPr></c:minorGridlines>" * axis.fine
     return (
         f'<c:valAx><c:axId val="{number}"/><c:scaling>{scaling}</c:scaling><c:delete val="0"/>'
-        f'<c:axPos val="{"l" if upright else "b"}"/>{grid}{_title(axis.title, 9)}{_ticks(axis.number)}'
+        f'<c:axPos val="{"l" if upright else "b"}"/>{grid}{_ticks(axis.number)}'
         f'<c:crossAx val="{3 - number}"/><c:crosses val="min"/><c:crossBetween val="{crossing}"/>'
         f"{_optional('majorUnit', axis.unit)}</c:valAx>"
     )
@@ -167,11 +172,9 @@ def _lettering(degrees: int = 0) -> str:
     )
 
 
-def _title(text: str, size: int, *, bold: bool = False) -> str:
-    if not text:
-        return ""
+def _title(text: str) -> str:
     return (
-        f'<c:title><c:tx><c:rich><a:bodyPr/><a:p><a:r><a:rPr lang="en-US" sz="{size * 100}" b="{bold:d}">'
+        '<c:title><c:tx><c:rich><a:bodyPr/><a:p><a:r><a:rPr lang="en-US" sz="1100" b="1">'
         f'{_paint(_TEXT)}<a:latin typeface="Calibri"/></a:rPr><a:t>{escape(text)}</a:t></a:r></a:p>'
         '</c:rich></c:tx><c:overlay val="0"/></c:title>'
     )

@@ -1,0 +1,215 @@
+"""The `gradlog` command. Each subcommand imports what it needs, so that `--help` answers at once."""
+
+import argparse
+import math
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NoReturn
+
+from tqdm import tqdm
+
+from . import __version__
+from .notices import GradlogWarning, import_extra, say, warn
+
+if TYPE_CHECKING:
+    from .storage.run import Run
+
+_FOUND, _MISTAKE, _INTERRUPTED = 1, 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit code: 0, 1 if `show --check` finds a problem, 2 for a mistake."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", GradlogWarning)
+        warnings.showwarning = lambda message, *_: _complain("warning", message)
+        try:
+            options = _parser().parse_args(argv)
+            return int(options.command(options) or 0)
+        except SystemExit as stop:  # argparse has printed the help or the version.
+            return int(stop.code or 0)
+        except (ValueError, OSError, ImportError) as error:
+            _complain("error", error)
+            return _MISTAKE
+        except KeyboardInterrupt:
+            return _INTERRUPTED
+        finally:
+            _flush()
+
+
+def _show(options: argparse.Namespace) -> int:
+    from .report import account, show
+
+    run = _open(options.path, options)
+    say(show.as_json(run) if options.json else show.as_text(run))
+    if options.check and not account.was_checked(run):
+        warn("This log records no checks, so --check has nothing to judge.")
+    return _FOUND if options.check and account.is_alarming(run) else 0
+
+
+def _export(options: argparse.Namespace) -> None:
+    from .report import export
+    from .storage import files
+    from .storage.schema import STATS
+
+    for stat in options.stat:
+        if stat not in STATS:
+            raise ValueError(f"There is no statistic {stat!r}. Choose from {', '.join(STATS)}.")
+    path = files.normalize(options.output)
+    dialect = export.dialect_for(path, options.sep, options.decimal)
+    _check_tensor_options(options)
+    run = _open(options.path, None if options.tensor else options)
+    export.refuse_to_overwrite_a_log(run, path)
+    with _writing(options.output) as progress:
+        if options.tensor:
+            kind = options.kind[0] if options.kind else "grad"
+            export.export_tensor(run, path, options.tensor, options.step, kind, dialect, progress)
+        elif dialect:
+            export.export_table(run, path, options.kind, options.stat, dialect, progress)
+        else:
+            export.export_workbook(run, path, options.stat, progress)
+
+
+def _check_tensor_options(options: argparse.Namespace) -> None:
+    if options.tensor is None:
+        if options.step is not None:
+            raise ValueError(
+                f"--step goes with --tensor. For the rows of one step, use --steps {options.step}."
+            )
+    elif options.include or options.exclude or options.steps or options.stat or len(options.kind) > 1:
+        raise ValueError("--tensor writes one whole tensor. Choose it with --step and one --kind only.")
+
+
+def _plot(options: argparse.Namespace) -> None:
+    import_extra("matplotlib", "plot")
+    from .report import plots
+    from .storage import files
+
+    if not options.output.lower().endswith(plots.FORMATS):
+        raise ValueError(f"Cannot tell the format of {options.output}. End its name in .png, .svg or .pdf.")
+    if len(options.kind) > 1:
+        raise ValueError("A plot shows one kind. Give --kind once, and run the command again for another.")
+    figure = plots.draw(_open(options.path, options))
+    with _writing(options.output):
+        plots.save(figure, files.normalize(options.output))
+
+
+def _compare(options: argparse.Namespace) -> None:
+    from .report import compare
+
+    a, b = _open(options.a, options), _open(options.b, options)
+    say(compare.as_text(a, b, compare.compare(a, b, options.tolerance)))
+
+
+def _open(path: str, filters: argparse.Namespace | None) -> "Run":
+    from .report.filters import narrowed
+    from .storage.reader import read
+
+    run = read(path)
+    return narrowed(run, filters.include, filters.exclude, filters.kind, filters.steps) if filters else run
+
+
+@contextmanager
+def _writing(path: str) -> Iterator[Callable[[int, int], None]]:
+    """A progress bar that appears once the work proves to be long, and a line when it is done."""
+    with tqdm(desc="Writing", unit=" cells", unit_scale=True, delay=1, leave=False, disable=None) as bar:
+
+        def progress(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        try:
+            yield progress
+        except OSError as error:
+            fix = "Close it if it is open in another program, or choose another place."
+            raise OSError(f"Cannot write {path}: {error.strerror or error}. {fix}") from error
+    say(f"Wrote {path}")
+
+
+def _complain(level: str, message: object) -> None:
+    print(f"gradlog: {level}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+
+
+def _flush() -> None:
+    """After `gradlog show | head`, keep Python from reporting the closed pipe as it exits."""
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message.rstrip('.')}. See '{self.prog} --help'.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="gradlog", description="Look at a gradient log.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"gradlog {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, command: Callable[..., int | None], text: str, *paths: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=f"{text.capitalize()}.", allow_abbrev=False)
+        sub.set_defaults(command=command)
+        for path in paths:
+            sub.add_argument(path, metavar=path.upper(), help="a log's folder or CSV file")
+        _add_filters(sub)
+        return sub
+
+    show = add("show", _show, "print the findings and the layer table", "path")
+    show.add_argument("--json", action="store_true", help="print JSON instead of text")
+    show.add_argument("--check", action="store_true", help="exit with 1 if there is a warning or an error")
+
+    export = add("export", _export, "write the full workbook, a wide table or a whole tensor", "path")
+    export.add_argument("-o", "--output", required=True, metavar="FILE", help="an .xlsx, .csv or .tsv file")
+    export.add_argument(
+        "--stat", action="append", default=[], help="a statistic, such as rms; may be repeated"
+    )
+    export.add_argument("--sep", metavar="SIGN", help="what separates the cells of a CSV file, or 'tab'")
+    export.add_argument("--decimal", choices=[".", ","], metavar="SIGN", help="the decimal mark: . or ,")
+    export.add_argument("--tensor", metavar="NAME", help="write this saved tensor as a matrix")
+    export.add_argument("--step", type=int, metavar="N", help="the step of --tensor (default: its last)")
+
+    plot = add("plot", _plot, "draw the layers by depth and over time", "path")
+    plot.add_argument("-o", "--output", required=True, metavar="FILE", help="a .png, .svg or .pdf file")
+
+    compare = add("compare", _compare, "find the layers and the step at which two runs part", "a", "b")
+    compare.add_argument(
+        "--tolerance",
+        type=_tolerance,
+        default=1e-4,
+        metavar="SHARE",
+        help="the largest difference that counts as none, relative to the RMS (default: 1e-4)",
+    )
+    return parser
+
+
+def _add_filters(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("filters (the first three may be repeated)")
+    group.add_argument("--include", action="append", default=[], metavar="PATTERN", help="only these names")
+    group.add_argument("--exclude", action="append", default=[], metavar="PATTERN", help="not these names")
+    group.add_argument("--kind", action="append", default=[], help="only this kind, such as grad or output")
+    group.add_argument(
+        "--steps", type=_steps, metavar="FIRST:LAST", help="such as 100:500, 100:, :500 or 100"
+    )
+
+
+def _steps(text: str) -> tuple[float, float]:
+    if match := re.fullmatch(r"(\d*):(\d*)|(\d+)", text):
+        first, last = (match[3], match[3]) if match[3] else (match[1], match[2])
+        if float(first or 0) <= float(last or "inf"):
+            return float(first or 0), float(last or "inf")
+    raise argparse.ArgumentTypeError(f"{text!r} is not a range of steps such as 100:500, 100:, :500 or 100")
+
+
+def _tolerance(text: str) -> float:
+    try:
+        share = float(text)
+    except ValueError:
+        share = math.nan
+    if not 0 <= share < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to below 1, such as 0.01")
+    return share

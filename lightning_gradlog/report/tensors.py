@@ -1,0 +1,49 @@
+"""A whole tensor as a matrix with labelled columns."""
+
+import math
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MOST_IMPLICIT_ZEROS = 200_000_000
+
+
+class Matrix(NamedTuple):
+    """`header` starts with the title of the row indices. `digits` is a %-format that loses nothing."""
+
+    header: list[str]
+    values: NDArray[Any]
+    digits: str
+
+
+def as_matrix(name: str, tensor: Any) -> Matrix:
+    """A row for each index of the first dimension; the other dimensions are flattened into columns."""
+    array = _as_array(name, tensor)
+    rows, *rest = array.shape or (1,)
+    titles = (
+        [f"[:, {', '.join(map(str, index))}]" for index in product(*map(range, rest))] if rest else ["value"]
+    )
+    values = array.reshape(rows, len(titles))
+    if np.iscomplexobj(values):
+        titles = [f"{title} {part}" for title in titles for part in ("real", "imag")]
+        values = np.stack([values.real, values.imag], axis=-1).reshape(rows, len(titles))
+    digits = "%d" if values.dtype.kind != "f" else "%r" if values.dtype == np.float64 else "%.9g"
+    return Matrix([f"{name} {tuple(array.shape)}", *titles], values, digits)
+
+
+def _as_array(name: str, tensor: Any) -> NDArray[Any]:
+    """Through the tensor's own methods, so that this module does not import torch."""
+    if str(tensor.layout) != "torch.strided" and math.prod(tensor.shape) > _MOST_IMPLICIT_ZEROS:
+        raise ValueError(
+            f"{name!r} is sparse, and its shape {tuple(tensor.shape)} is too large with its zeros. "
+            f"Open it in Python: read(path).tensor({name!r})."
+        )
+    tensor = tensor.detach().to_dense()
+    # NumPy has no bfloat16, float8 or complex32. Single precision holds them all exactly.
+    if tensor.is_complex() and tensor.element_size() < 8:
+        tensor = tensor.cfloat()
+    elif tensor.is_floating_point() and tensor.element_size() < 4:
+        tensor = tensor.float()
+    return np.asarray(tensor.numpy(force=True))
