@@ -11,7 +11,7 @@ import pandas as pd
 
 from . import files
 from .resaved import parse_resaved
-from .schema import KINDS, ROWS, STATS, STATUSES, Table, unescape_name
+from .schema import KINDS, ROWS, SCALARS, STATS, STATUSES, Table, unescape_name
 
 T = TypeVar("T")
 
@@ -90,20 +90,23 @@ def concat(table: Table, chunks: Iterable[pd.DataFrame]) -> pd.DataFrame:
 
 def _parse(table: Table, stream: BinaryIO) -> Iterator[pd.DataFrame]:
     texts = [column for column, dtype in table.dtypes.items() if dtype is str]
-    numbers = [column for column, dtype in table.dtypes.items() if dtype == "float64"]
+    # A scalar has all 17 digits, and the last may be lost in the number parser of older pandas.
+    exact = ["value"] if table is SCALARS else []
     try:
         with pd.read_csv(
             stream,
-            dtype=table.dtypes | dict.fromkeys(texts, "category"),
+            dtype=table.dtypes | dict.fromkeys(texts, "category") | dict.fromkeys(exact, object),
             keep_default_na=False,
-            na_values={column: ["", "nan"] if table is ROWS else ["nan"] for column in numbers},
-            float_precision=None if table is ROWS else "round_trip",
+            na_values={stat: ["", "nan"] for stat in STATS},
             chunksize=_CHUNK_ROWS,
         ) as chunks:
             for chunk in chunks:
                 if not isinstance(chunk.index, pd.RangeIndex) or (table is ROWS and not _is_sound(chunk)):
                     raise _NotAsWritten
-                yield chunk.assign(**{column: _as_text(chunk[column]) for column in texts})
+                yield chunk.assign(
+                    **{column: _as_text(chunk[column]) for column in texts},
+                    **{column: chunk[column].to_numpy().astype(np.float64) for column in exact},
+                )
     except (ValueError, OverflowError) as error:
         raise _NotAsWritten from error
 
