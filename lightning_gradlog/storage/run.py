@@ -1,11 +1,12 @@
 """A log in memory."""
 
+import math
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pandas as pd
 
 from ..notices import closest, import_extra, listed
@@ -142,21 +143,25 @@ def parameter_frame(records: list[dict[str, Any]]) -> pd.DataFrame:
 
 def parameter_totals(parameters: pd.DataFrame) -> pd.DataFrame:
     """A row per sub-model and a last one for the whole model."""
-    parts = [*parameters.groupby("submodel", sort=False), ("(total)", parameters)]
-    return pd.DataFrame([{"name": name} | _totals(part) for name, part in parts])
+    # Plain records: a Sequential has a sub-model per layer, and pandas takes a millisecond for each group.
+    records = parameters.to_dict("records")
+    parts = defaultdict(list)
+    for record in records:
+        parts[record["submodel"]].append(record)
+    return pd.DataFrame([{"name": n} | _totals(part) for n, part in [*parts.items(), ("(total)", records)]])
 
 
-def _totals(part: pd.DataFrame) -> dict[str, Any]:
-    measured = part[part["status"].isin(["ok", "zero", "nonfinite", "overflow"])]
-    elements = measured["numel"].sum()
-    squares = (measured["grad_rms"] ** 2 * measured["numel"])[measured["numel"] > 0].sum(skipna=False)
-    counts = part["status"].value_counts(sort=False)
+def _totals(part: list[dict[Any, Any]]) -> dict[str, Any]:
+    measured = [p for p in part if p["status"] in ("ok", "zero", "nonfinite", "overflow") and p["numel"]]
+    elements = sum(p["numel"] for p in measured)
+    norm = math.hypot(*(p["grad_rms"] * math.sqrt(p["numel"]) for p in measured))
+    counts = Counter(p["status"] for p in part)
     return {
         "tensors": len(part),
-        "numel": int(part["numel"].sum()),
-        "trainable": int(part.loc[part["requires_grad"], "numel"].sum()),
-        "status": counts.index[0] if len(counts) == 1 else ", ".join(f"{n} {s}" for s, n in counts.items()),
-        "grad_rms": float(np.sqrt(squares / elements)) if elements else np.nan,
+        "numel": sum(p["numel"] for p in part),
+        "trainable": sum(p["numel"] for p in part if p["requires_grad"]),
+        "status": ", ".join(f"{n} {s}" if len(counts) > 1 else s for s, n in counts.items()),
+        "grad_rms": norm / math.sqrt(elements) if elements else math.nan,
     }
 
 

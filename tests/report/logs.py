@@ -12,6 +12,11 @@ AWKWARD_NAMES = [
     *["0.10", "007", "NA", "TRUE", "1e5", "编码器.权重", "a,b", 'say "x";y', "=1+1", "+a", "-b", "@c", "'q"],
     *["<a&b>", "_x0041_", " padded ", "100%d", "$x^$", "_hidden", "😀"],
 ]
+CHECKS = [
+    {"rule": "nonfinite", "ran": True, "reason": ""},
+    {"rule": "vanishing", "ran": True, "reason": ""},
+    {"rule": "dead_units", "ran": False, "reason": 'needs track="output"'},
+]
 
 
 def row(step, name, rms, kind="grad", status=None, numel=4):

@@ -8,7 +8,7 @@ from zipfile import ZIP64_LIMIT, ZIP_DEFLATED, ZipFile
 from .charts import chart_xml, drawing_xml
 from .markup import DECLARATION, RELATIONSHIPS, SCHEMAS, SPREADSHEET, escape, relationships
 from .sheet import Sheet, SheetWriter
-from .styles import stylesheet
+from .styles import office_theme, stylesheet
 
 _LONGEST_NAME = 31
 _MOST_BYTES_PER_CELL = 64
@@ -76,9 +76,14 @@ class _Book:
             "xl/sharedStrings.xml", f'<sst xmlns="{SPREADSHEET}">{texts}</sst>', "spreadsheetml.sharedStrings"
         )
         self._put("xl/styles.xml", stylesheet(list(self._writer.styles)), "spreadsheetml.styles")
+        self._put("xl/theme/theme1.xml", office_theme(), "theme")
         self._put("xl/workbook.xml", self._contents(), "spreadsheetml.sheet.main")
         links = [("worksheet", f"worksheets/sheet{n}.xml") for n in range(1, len(self._names) + 1)]
-        links += [("styles", "styles.xml"), ("sharedStrings", "sharedStrings.xml")]
+        links += [
+            ("styles", "styles.xml"),
+            ("sharedStrings", "sharedStrings.xml"),
+            ("theme", "theme/theme1.xml"),
+        ]
         self._put("xl/_rels/workbook.xml.rels", relationships(links))
         self._put("_rels/.rels", relationships([("officeDocument", "xl/workbook.xml")]))
         self._put("[Content_Types].xml", self._content_types())

@@ -1,8 +1,8 @@
 """How cells look."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .markup import SPREADSHEET, escape
+from .markup import SCHEMAS, SPREADSHEET, escape
 
 _FIRST_CUSTOM_FORMAT = 164
 
@@ -21,7 +21,7 @@ class Style(NamedTuple):
     indent: int = 0
 
 
-class Numbering(dict):  # type: ignore[type-arg]
+class Numbering(dict[Any, int]):
     """Gives each new key the next number, which is how a workbook refers to its styles and texts."""
 
     def __missing__(self, key: object) -> int:
@@ -57,6 +57,26 @@ def stylesheet(styles: list[Style]) -> str:
     }
     body = "".join(f'<{tag} count="{len(xml)}">{"".join(xml)}</{tag}>' for tag, xml in groups.items() if xml)
     return f'<styleSheet xmlns="{SPREADSHEET}">{body}</styleSheet>'
+
+
+def office_theme() -> str:
+    """No cell here refers to it. It gives Excel's usual colours to the charts that a reader adds."""
+    colors = {"dk1": "000000", "lt1": "FFFFFF", "dk2": "44546A", "lt2": "E7E6E6"}
+    accents = ["4472C4", "ED7D31", "A5A5A5", "FFC000", "5B9BD5", "70AD47"]
+    colors |= {f"accent{number}": color for number, color in enumerate(accents, 1)}
+    colors |= {"hlink": "0563C1", "folHlink": "954F72"}
+    scheme = "".join(f'<a:{role}><a:srgbClr val="{color}"/></a:{role}>' for role, color in colors.items())
+    font = '<a:latin typeface="Calibri"/><a:ea typeface=""/><a:cs typeface=""/>'
+    fill = '<a:solidFill><a:schemeClr val="phClr"/></a:solidFill>'
+    line, effect = f'<a:ln w="9525">{fill}</a:ln>', "<a:effectStyle><a:effectLst/></a:effectStyle>"
+    return (
+        f'<a:theme xmlns:a="{SCHEMAS}/drawingml/2006/main" name="Plain"><a:themeElements>'
+        f'<a:clrScheme name="Plain">{scheme}</a:clrScheme><a:fontScheme name="Plain">'
+        f"<a:majorFont>{font}</a:majorFont><a:minorFont>{font}</a:minorFont></a:fontScheme>"
+        f'<a:fmtScheme name="Plain"><a:fillStyleLst>{fill * 3}</a:fillStyleLst>'
+        f"<a:lnStyleLst>{line * 3}</a:lnStyleLst><a:effectStyleLst>{effect * 3}</a:effectStyleLst>"
+        f"<a:bgFillStyleLst>{fill * 3}</a:bgFillStyleLst></a:fmtScheme></a:themeElements></a:theme>"
+    )
 
 
 def _font(style: Style) -> str:

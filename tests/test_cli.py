@@ -1,0 +1,205 @@
+import json
+import os
+import subprocess
+import sys
+from math import inf, nan
+
+import pytest
+
+from lightning_gradlog import __version__
+from lightning_gradlog.cli import main
+from tests.report.logs import CHECKS, finding, row, rows, write_log
+
+SERIES = {"stem.weight": [1e-9, 4e-9, 2e-9], "head.weight": [0.5, 0.25, nan], "spare": [None] * 3}
+VANISHING = finding("vanishing", "warning", "stem.weight", "Try ReLU.")
+
+
+@pytest.fixture
+def gradlog(tmp_path, monkeypatch, capsys):
+    """Runs a command in a folder that holds the log `sick`, and gives its exit code, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    write_log(tmp_path / "sick", rows(SERIES), findings=[VANISHING], checks=CHECKS, dropped_rows=3)
+    return lambda command: (main(command.split()), *capsys.readouterr())
+
+
+def python(*arguments, **options):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+
+
+def cells(text, name):
+    return next(line.split()[1:] for line in text.splitlines() if line.startswith(name))
+
+
+def test_show_prints_findings_checks_and_layers(gradlog):
+    code, out, err = gradlog("show sick")
+    assert (code, err) == (0, "")
+    assert "WARNING vanishing: Try ReLU." in out
+    assert 'Could not run: dead_units: needs track="output".' in out
+    assert "3 rows had to be dropped" in out
+    assert cells(out, "stem.weight")[:5] == ["ok", "1.00e-09", "2.00e-09", "2.00e-09", "4.00e-09"]
+    assert cells(out, "head.weight")[:5] == ["nonfinite", "5.00e-01", "3.75e-01", "NaN", "5.00e-01"]
+    assert cells(out, "spare") == ["no_grad", "-", "-", "-", "-"]
+    assert out.index("stem.weight") < out.index("head.weight")
+
+
+def test_show_gives_strict_json(gradlog):
+    report = json.loads(gradlog("show sick --json")[1], parse_constant=pytest.fail)
+    assert (report["findings"], report["checks"], report["last_step"]) == ([VANISHING], CHECKS, 20)
+    assert [(layer["name"], layer["last"], layer["findings"]) for layer in report["layers"]] == [
+        ("stem.weight", 2e-9, ["vanishing"]),
+        ("head.weight", "NaN", []),
+        ("spare", None, []),
+    ]
+
+
+@pytest.mark.parametrize(("severities", "code"), [([], 0), (["note"], 0), (["warning"], 1), (["error"], 1)])
+def test_check_fails_on_warnings_and_errors_only(gradlog, tmp_path, severities, code):
+    findings = [finding("rule", severity, "", "...") for severity in severities]
+    write_log(tmp_path / "log", rows(SERIES), findings=findings, checks=CHECKS)
+    assert gradlog("show log --check")[::2] == (code, "")
+
+
+def test_check_warns_when_there_is_nothing_to_judge(gradlog, tmp_path):
+    write_log(tmp_path / "log", rows(SERIES))
+    assert "records no checks" in gradlog("show log --check")[2]
+
+
+def test_show_reads_a_log_whose_last_line_is_still_being_written(gradlog, tmp_path):
+    write_log(tmp_path / "log", [row(0, "w", 1.0), row(1, "w", 9.0)[:-12]], state="running")
+    code, out, _ = gradlog("show log")
+    assert (code, cells(out, "w ")[4]) == (0, "1.00e+00")
+    assert "had not ended" in out
+
+
+def test_a_name_cannot_steer_the_terminal(gradlog, tmp_path):
+    write_log(tmp_path / "log", rows({"\x1b[2Ja\nb": [1.0]}))
+    assert cells(gradlog("show log")[1], r"\x1b[2Ja\nb")[0] == "ok"
+
+
+def test_a_library_warning_is_one_plain_line(gradlog):
+    code, _, err = gradlog("show sick --include stem --include stemm")
+    assert (code, err.count("\n")) == (0, 1)
+    assert err.startswith("gradlog: warning: No name in this log matches 'stemm'. Closest: 'stem.weight'")
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("a.svg", b"<?xml"), ("a.PDF", b"%PDF")])
+def test_plot_writes_the_format_of_the_ending(gradlog, tmp_path, name, start):
+    assert gradlog(f"plot sick -o {name}") == (0, f"Wrote {name}\n", "")
+    assert (tmp_path / name).read_bytes().startswith(start)
+
+
+def test_compare_names_the_step_and_the_layers_at_which_runs_part(gradlog, tmp_path):
+    write_log(
+        tmp_path / "a", rows({"same": [1.0] * 3, "early": [1.0] * 3, "late": [1.0] * 3, "old": [1.0] * 3})
+    )
+    write_log(
+        tmp_path / "b", rows({"same": [1.00001] * 3, "early": [1.0, 4.0, 4.0], "late": [1.0, 1.0, nan]})
+    )
+    code, out, _ = gradlog("compare a b")
+    assert code == 0
+    assert "The runs part at step 10, in 'early'. They agree up to step 0." in out
+    assert "Only in A: 'old'." in out
+    assert cells(out, "early") == ["10", "1.00e+00", "4.00e+00", "4"]
+    assert cells(out, "late")[0] == "20"
+    assert "same" not in out
+    assert "part at step 0, in 'same'" in gradlog("compare a b --tolerance 0")[1]
+    assert "part at step 20, in 'late'" in gradlog("compare a b --tolerance 0.9")[1]
+
+
+def test_compare_sees_a_change_of_sign(gradlog, tmp_path):
+    write_log(tmp_path / "a", ["0,0,grad,w,ok,1,2,0,2,2,2,2,2,2,0,0\n"])
+    write_log(tmp_path / "b", ["0,0,grad,w,ok,1,-2,0,2,2,2,2,-2,-2,0,0\n"])
+    assert "part at step 0" in gradlog("compare a b")[1]
+
+
+def test_compare_uses_only_the_rows_that_both_runs_have(gradlog, tmp_path):
+    write_log(tmp_path / "b", [*rows(SERIES), row(15, "stem.weight", inf), row(30, "stem.weight", 1.0)])
+    assert "The runs agree on 3 tensors at 3 shared steps, up to step 20." in gradlog("compare sick b")[1]
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        ([], "Run B has no rows"),
+        ([row(0, "spare", 1.0, "weight")], "share no kind"),
+        ([row(0, "other", 1.0)], "share no name"),
+        ([row(5, "spare", 1.0)], "share no step"),
+    ],
+)
+def test_compare_says_why_runs_have_nothing_in_common(gradlog, tmp_path, lines, cause):
+    write_log(tmp_path / "b", lines)
+    code, _, err = gradlog("compare sick b")
+    assert code == 2
+    assert cause in err
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("", "required: COMMAND"),
+        ("shw sick", "invalid choice"),
+        ("show sick --jso", "unrecognized arguments"),
+        ("show nowhere", "does not exist"),
+        ("show .", "There is no log in"),
+        ("show sick --include stem.wieght", "Closest: 'stem.weight'"),
+        ("show sick --include re:(", "not a valid regular expression"),
+        ("show sick --include type:Linear", "does not know the types"),
+        ("show sick --exclude *", "leaves no names"),
+        ("show sick --kind grads", "There is no kind 'grads'"),
+        ("show sick --kind output", "add 'output' to `track`"),
+        ("show sick --steps 9:1", "not a range of steps"),
+        ("show sick --steps 12", "the nearest is 10"),
+        ("export sick", "required: -o"),
+        ("export sick -o a.xls", "End its name in .xlsx, .csv or .tsv"),
+        ("export sick -o a.csv --stat average", "There is no statistic 'average'"),
+        ("export sick -o a.csv --sep , --decimal ,", "both separator and decimal mark"),
+        ("export sick -o a.csv --sep e", "cannot separate cells"),
+        ("export sick -o a.xlsx --decimal ,", "Drop --sep and --decimal"),
+        ("export sick -o a.csv --step 10", "use --steps 10"),
+        ("export sick -o a.csv --tensor w --stat rms", "--tensor writes one whole tensor"),
+        ("export sick -o a.csv --tensor w", "Train with save_tensors='w'"),
+        ("export sick -o sick/gradients.json/a.csv", "Cannot write"),
+        ("plot sick -o a.gif", "End its name in .png, .svg or .pdf"),
+        ("plot sick -o a.png --kind grad --kind weight", "A plot shows one kind"),
+        ("compare sick sick --tolerance nan", "not a number from 0 to below 1"),
+    ],
+)
+def test_a_mistake_gives_one_line_and_exit_code_2(gradlog, tmp_path, command, cause):
+    code, out, err = gradlog(command)
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert cause in err
+    assert [path.name for path in tmp_path.iterdir()] == ["sick"]
+
+
+def test_version_returns_instead_of_exiting(gradlog):
+    assert gradlog("--version") == (0, f"gradlog {__version__}\n", "")
+
+
+def test_the_module_runs_as_the_command_on_any_console(gradlog, tmp_path):
+    write_log(tmp_path / "log", rows({"编码": [1.0]}), findings=[VANISHING])
+    done = python(
+        "-m", "lightning_gradlog", "show", "log", "--check", env=os.environ | {"PYTHONIOENCODING": "ascii"}
+    )
+    assert (done.returncode, done.stderr) == (1, "")
+    assert r"\u7f16\u7801" in done.stdout
+
+
+def test_a_closed_pipe_is_not_an_error(gradlog):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "lightning_gradlog", "show", "sick"]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE)
+    os.close(writing)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_commands_import_only_what_they_need(gradlog):
+    script = """
+import sys
+from lightning_gradlog.cli import main
+heavy = {"torch", "lightning", "pytorch_lightning", "openpyxl", "matplotlib"}
+for command in ["show sick", "compare sick sick", "export sick -o a.xlsx", "plot sick -o a.png"]:
+    print(main(command.split()), sorted(heavy & set(sys.modules)), file=sys.stderr)
+"""
+    lines = [line for line in python("-c", script).stderr.splitlines() if line[0].isdigit()]
+    assert lines == ["0 []", "0 []", "0 []", "0 ['matplotlib']"]
