@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from . import theme
-from .layers import LayerTable
+from .layers import Layer, LayerTable
 
 _FARTHEST_POWER = 250
 
@@ -39,7 +39,7 @@ def depth_of(table: LayerTable) -> Depth:
     median = [_drawable(layer.median) for layer in layers]
     last = [_drawable(layer.last) for layer in layers]
     low, high = log_range([value for value in (*first, *median, *last) if value], fewest_decades=4)
-    silent = [10.0**low if layer.status in ("zero", "no_grad") else None for layer in layers]
+    silent = [10.0**low if _is_silent(layer) else None for layer in layers]
     broken = [10.0**high if layer.status == "nonfinite" else None for layer in layers]
     named = [value if layer.flagged else None for layer, value in zip(layers, median, strict=True)]
     marks = [
@@ -65,6 +65,10 @@ def log_range(values: ArrayLike, fewest_decades: int) -> tuple[int, int]:
         return -fewest_decades, 0
     least, most = np.clip(np.log10([positive.min(), positive.max()]), -_FARTHEST_POWER, _FARTHEST_POWER)
     return min(math.floor(least), math.ceil(most) - fewest_decades), math.ceil(most)
+
+
+def _is_silent(layer: Layer) -> bool:
+    return layer.status in ("zero", "no_grad") or layer.median == 0
 
 
 def _drawable(value: float | None) -> float | None:

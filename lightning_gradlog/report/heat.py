@@ -72,5 +72,5 @@ def decades(values: ArrayLike) -> tuple[int, int]:
     array = np.asarray(values, dtype=float)
     positive = array[array > 0]
     if positive.size:
-        positive = np.percentile(positive, [1, 98], method="nearest")
+        positive = np.percentile(positive, [1, 90], method="nearest")
     return log_range(positive, _FEWEST_DECADES)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..globs import common_prefix
 from ..storage.run import Run
 from ..storage.schema import PARAMETER_KINDS, Floats
 from .grid import Grid, Mask, Wide
@@ -103,17 +102,6 @@ def medians(values: Floats) -> Floats:
     ordered, count = np.sort(values, axis=0), (~np.isnan(values)).sum(axis=0)
     across = np.arange(values.shape[1])
     return np.asarray(ordered[(count - 1) // 2, across] / 2 + ordered[count // 2, across] / 2)
-
-
-def short_labels(names: list[str], longest: int) -> list[str]:
-    """Names for an axis. Long ones lose the start and the end that all share, and then their middle."""
-    if max(map(len, names)) > longest:
-        shared = len(common_prefix(names))
-        names = [name[shared:] for name in names]
-    if max(map(len, names)) > longest and all(name.endswith(".weight") for name in names):
-        names = [name.removesuffix(".weight") for name in names]
-    head = longest // 2
-    return [name if len(name) <= longest else f"{name[:head]}…{name[head + 1 - longest :]}" for name in names]
 
 
 def _known(values: Floats, known: Mask) -> list[float | None]:

@@ -24,7 +24,8 @@ from .curves import SCALAR_TITLES, Curve, scalar_curve, thinned
 from .depth import depth_of, log_range
 from .grid import grids_of, scalars_of
 from .heat import PALETTE, heat_of
-from .layers import LayerTable, layer_table, short_labels
+from .labels import short_labels
+from .layers import LayerTable, layer_table
 from .terminal import printable
 
 FORMATS = (".png", ".svg", ".pdf")
@@ -54,13 +55,17 @@ def draw(run: Run) -> Figure:
     table, scalars = layer_table(run, grids, next(iter(grids))), scalars_of(run, grids)
     curves = {name: curve for name in SCALAR_TITLES if (curve := scalar_curve(run, grids, scalars, name))}
     figure = _Figure(figsize=(13, 8.5), layout="constrained")
-    areas = figure.add_gridspec(2, 2, height_ratios=[6, 5])
-    _depth(figure.add_subplot(areas[0, 0]), table)
-    _heat_map(figure.add_subplot(areas[0, 1]), table)
-    _over_time(figure.add_subplot(areas[1, 0] if curves else areas[1, :]), table)
-    stack = areas[1, 1].subgridspec(len(curves), 1) if curves else areas
-    for place, (name, curve) in enumerate(curves.items()):
-        _curve(figure.add_subplot(stack[place]), SCALAR_TITLES[name], curve)
+    # Each quarter fits its own labels, so that long names in one do not squeeze another.
+    upper, lower = figure.subfigures(2, 1, squeeze=False, height_ratios=[6, 5])[:, 0]
+    depth, heat = upper.subfigures(1, 2)
+    _depth(depth.subplots(), table)
+    _heat_map(heat.subplots(), table)
+    over_time, side = lower.subfigures(1, 2, width_ratios=[3, 2]) if curves else (lower, None)
+    _over_time(over_time.subplots(), table)
+    if side:
+        stack = side.subplots(len(curves), sharex=True, squeeze=False)[:, 0]
+        for axes, (name, curve) in zip(stack, curves.items(), strict=True):
+            _curve(axes, SCALAR_TITLES[name], curve)
     color = f"#{theme.RED if account.is_alarming(run) else theme.NAVY}"
     figure.suptitle(_literal(account.headline(run)), fontsize=14, fontweight="bold", color=color)
     _add_fallback_fonts(figure)
@@ -109,11 +114,12 @@ def _heat_map(axes: Axes, table: LayerTable) -> None:
     axes.set_yticks(rows, _labels(table.grid.names, rows))
     spans = np.arange(len(heat.starts))[:: math.ceil(len(heat.starts) / 8)]
     axes.set_xticks(spans, [f"{step:,}" for step in heat.starts[spans]])
-    axes.set_xlabel("step")
     scale = ScalarMappable(LogNorm(10.0**heat.low, 10.0**heat.high), ListedColormap(colors))
     axes.figure.colorbar(scale, ax=axes, pad=0.02, aspect=30).ax.tick_params(labelsize=8)
     if keys := [Patch(color=f"#{color}", label=label) for label, where, color in marks if where.any()]:
-        axes.legend(handles=keys, fontsize=8, loc="lower right")
+        axes.legend(
+            handles=keys, fontsize=8, frameon=False, ncols=3, bbox_to_anchor=(0.5, -0.06), loc="upper center"
+        )
     _finish(axes, f"{table.subject} RMS by layer and step", grid=False)
 
 
@@ -132,7 +138,9 @@ def _over_time(axes: Axes, table: LayerTable) -> None:
         _, steps, values = thinned("", table.rms.steps[positive], finite[positive, place])
         axes.plot(steps, values, color=color, linewidth=1.3, marker="." if len(steps) <= 30 else "")
     if chosen:
-        legend = axes.legend(["name"] * len(chosen), fontsize=8, frameon=False, bbox_to_anchor=(1, 1), loc=2)
+        legend = axes.legend(
+            ["name"] * len(chosen), fontsize=8, frameon=False, bbox_to_anchor=(1, 1), loc="upper left"
+        )
         # Set afterwards, since a legend drops any label that starts with an underscore.
         for text, label in zip(legend.get_texts(), _labels(table.grid.names, chosen), strict=True):
             text.set_text(label)

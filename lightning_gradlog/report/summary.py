@@ -1,6 +1,7 @@
 """The sheet that opens first: what is wrong, the charts, and the layers."""
 
 import math
+from itertools import accumulate
 
 from ..storage.run import Run
 from . import account, theme
@@ -14,6 +15,8 @@ from .xlsx.sheet import BLANK, Sheet
 from .xlsx.styles import Style
 
 _CHART_ROWS = 22
+# In characters. Sentences wrap here, even where long names push the heat map further right.
+_SCREEN_WIDTH = 175
 # A table up to this long fits on the first screen above the charts. A longer one goes below them.
 _SHORT_TABLE = 12
 
@@ -65,8 +68,10 @@ class _Page:
         label_style = label_style._replace(rule=theme.LIGHT_GREY)
         text_style = text_style._replace(rule=theme.LIGHT_GREY, wrap=True, bold=False)
         sheet.rows.append([(label, label_style), (text, text_style), *[(None, text_style)] * (self._end - 2)])
-        sheet.merged.append((row, 1, self._end - 1))
-        room = sum(sheet.widths[1:])
+        last = max(column for column, edge in enumerate(accumulate(sheet.widths)) if edge <= _SCREEN_WIDTH)
+        sheet.merged.append((row, 1, last))
+        # Prose is narrower than the digits in which widths are counted, which leaves a margin for error.
+        room = sum(sheet.widths[1 : last + 1])
         lines = sum(math.ceil(theme.text_width(line) / room) for line in text.splitlines())
         sheet.heights[row] = min(4 + 15 * max(lines, 1), 400)
 

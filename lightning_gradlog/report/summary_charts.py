@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from . import theme
 from .curves import Curve
 from .depth import Depth, log_range
-from .layers import short_labels
+from .labels import short_labels
 from .xlsx.charts import Axis, Chart, Column, Series
 
 _MOST_LABELS = 24
@@ -30,7 +30,7 @@ class ChartData:
 
 
 def depth_chart(depth: Depth, data: ChartData) -> Chart:
-    labels = data.add(short_labels(depth.names, 22))
+    labels = data.add(short_labels(depth.names, 26))
     roomy = len(depth.names) <= _MOST_MARKERS
     series = [
         Series(label, labels, data.add(values), color, width, marker if roomy or not width else 0)

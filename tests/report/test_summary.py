@@ -177,3 +177,16 @@ def test_charts_stay_on_the_first_screen_of_a_large_model(tmp_path):
     table = layer_rows(summary)
     assert len(table) == 400
     assert max(chart.anchor.to.row for chart in summary._charts) < table["net.0.weight"]["Layer"].row < 35
+
+
+def test_long_names_keep_their_numbers_on_a_chart(tmp_path):
+    names = [
+        f"model.{part}.layers.{n}.attention.query.weight" for part in ("encoder", "decoder") for n in (1, 12)
+    ]
+    summary = summary_of(tmp_path, rows({name: [1.0] for name in names}))
+    assert list(points(summary, summary._charts[0])["median"]) == [
+        "enc.lay.1.attention.query",
+        "enc.lay.12.attention.query",
+        "dec.lay.1.attention.query",
+        "dec.lay.12.attention.query",
+    ]
