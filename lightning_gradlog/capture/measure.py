@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from types import ModuleType
 
@@ -20,10 +20,15 @@ _NORM_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Measurement:
-    """The moments of some tensors, a row each. `table` is complete once it has been through `fetch`."""
+    """The moments of some tensors, a row each. `table` is complete once it has been through `fetch`.
+
+    Attributes:
+        shards: If the tensors are shards, how many make up each whole.
+    """
 
     def __init__(self, rows: int) -> None:
         self.table = moments.empty(rows)
+        self.shards: list[int] = []
         self._on_device: list[tuple[list[int], Sequence[int], Tensor]] = []
         self._rough: dict[int, Tensor] = {}
 
@@ -80,6 +85,31 @@ def measure_numbers(numbers: Sequence[Tensor | float]) -> Measurement:
                 result.table[row, SUM] = number
         for group in groups.values():
             result.defer(list(group), [SUM], _as_float64(torch.stack(list(group.values())).real))
+    return result
+
+
+class Numbers:
+    """Named scalars, which stay on their device unless their values are asked for."""
+
+    def __init__(self, numbers: Mapping[str, Tensor | float]) -> None:
+        self.names = numbers.keys()
+        self._numbers = list(numbers.values())
+        self._measurement: Measurement | None = None
+
+    def start(self) -> Measurement:
+        """For a `fetch` together with other measurements."""
+        self._measurement = self._measurement or measure_numbers(self._numbers)
+        return self._measurement
+
+    def values(self) -> dict[str, float]:
+        fetch([self.start()])
+        return dict(zip(self.names, self.start().table[:, SUM].tolist(), strict=True))
+
+
+def measure_elements(vector: Tensor) -> Measurement:
+    """As `measure_numbers`, for the elements of one vector."""
+    result = Measurement(len(vector))
+    result.defer(list(range(len(vector))), [SUM], _as_float64(vector))
     return result
 
 
@@ -147,7 +177,7 @@ def _stored_values(tensor: Tensor) -> tuple[Tensor, int]:
     if tensor.is_complex():
         tensor, implicit_zeros = torch.view_as_real(tensor.resolve_conj()), 2 * implicit_zeros
     # In the order of memory, a channels_last or transposed tensor is contiguous.
-    by_stride = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    by_stride = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
     return tensor.resolve_neg().permute(by_stride), implicit_zeros
 
 

@@ -66,6 +66,10 @@ def protocols(fs: Any) -> set[str]:
     return {fs.protocol} if isinstance(fs.protocol, str) else set(fs.protocol)
 
 
+def is_object_store(fs: Any) -> bool:
+    return bool(protocols(fs) & _OBJECT_STORES)
+
+
 def exists(path: str) -> bool:
     fs, inner = filesystem(path)
     return bool(fs.exists(inner))
@@ -99,7 +103,7 @@ def remove(path: str) -> None:
 def upload(local: str, url: str) -> None:
     """Put a local file at a URL so that no reader sees half of it."""
     fs, inner = filesystem(url)
-    if protocols(fs) & _OBJECT_STORES:
+    if is_object_store(fs):
         fs.put_file(local, inner)
     else:
         fs.makedirs(inner.rpartition("/")[0], exist_ok=True)

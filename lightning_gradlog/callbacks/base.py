@@ -1,0 +1,76 @@
+"""A callback class for both of Lightning's packages, and what both callbacks ask of a Trainer."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..capture import sharding
+from ..capture.driver import loss_scale
+from ..capture.ranks import Ranks
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as Callback
+    from lightning.pytorch import Trainer
+else:
+
+    def _bases() -> list[type]:
+        found, failure = [], None
+        for package in ("lightning.pytorch", "pytorch_lightning"):
+            try:
+                found.append(import_module(package).Callback)
+            except ImportError as error:
+                failure = failure or error
+        if not found:
+            raise failure
+        return found
+
+    class Callback(*_bases()):
+        """The two packages are copies of each other, and each accepts only its own `Callback`."""
+
+
+_SUPPORTED = {"SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"}
+_REFUSED = {
+    "DeepSpeedStrategy": "it keeps gradients in buffers of its own, so `.grad` does not hold them",
+    "XLAStrategy": "it averages gradients only inside the optimizer step, and compiles every reading",
+    "SingleDeviceXLAStrategy": "it would compile and run a graph for every reading",
+}
+
+
+def check_strategy(trainer: "Trainer", who: str) -> None:
+    """Refuse what cannot be logged rightly. Classes go by name, to cover both packages."""
+    name = type(trainer.strategy).__name__
+    ancestry = [base.__name__ for base in type(trainer.strategy).__mro__]
+    reason = next((_REFUSED[base] for base in ancestry if base in _REFUSED), None)
+    if reason or _SUPPORTED.isdisjoint(ancestry):
+        raise ValueError(
+            f"{who} does not support {name}: {reason or 'it is not known where it keeps gradients'}. "
+            "Use a single CPU, CUDA or MPS device, 'ddp', 'fsdp' or ModelParallelStrategy, "
+            "or remove the callback."
+        )
+
+
+def trained_model(trainer: "Trainer") -> nn.Module:
+    """The LightningModule with any wrappers around it."""
+    return trainer.strategy.model or trainer.lightning_module
+
+
+def ranks_of(trainer: "Trainer") -> Ranks:
+    together = trainer.world_size > 1 and dist.is_initialized()
+    same_batch = sharding.tensor_parallel_group(trained_model(trainer)) if together else None
+    return Ranks(together, trainer.strategy.root_device, same_batch)
+
+
+def scale_of(trainer: "Trainer") -> Tensor | None:
+    return loss_scale(trainer.scaler, trainer.strategy.root_device)
+
+
+def is_scaled_at_step(trainer: "Trainer", optimizer: Any, batch_had_backward: bool) -> bool:
+    """Whether gradients still carry the loss scale in `on_before_optimizer_step`.
+
+    Lightning unscales before that hook, except after a skipped batch and for fused optimizers, which do it
+    themselves and say so by this attribute.
+    """
+    is_skipped = trainer.lightning_module.automatic_optimization and not batch_had_backward
+    return is_skipped or bool(getattr(optimizer, "_step_supports_amp_scaling", False))

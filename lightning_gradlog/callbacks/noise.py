@@ -1,0 +1,186 @@
+"""The callback that adds noise to gradients. It is the only part of the library that changes training."""
+
+import math
+from functools import partial
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from ..capture import noise, sharding
+from ..capture.hooks import Uncopied, untraced
+from ..capture.parameters import Inventory
+from ..capture.patterns import Patterns, Selection, parse_patterns, require_any, select
+from ..notices import warn
+from ..options import check_choice
+from .base import Callback, check_strategy, is_scaled_at_step, ranks_of, scale_of, trained_model
+from .monitor import GradientMonitor
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+
+class GradientNoise(Callback):
+    """Adds Gaussian noise to gradients, as in Neelakantan et al. (2015).
+
+    At step t the variance is `std**2 / (1 + t)**gamma`, so `std**2` is the paper's eta. That size holds for
+    the gradient of the whole step, whatever the loss scale, the accumulation and the number of ranks.
+    The noise comes before Lightning's clipping, and `GradientMonitor` sees a gradient before its noise.
+
+    Args:
+        include: Which layers, with the patterns of `GradientMonitor`.
+        std: The standard deviation at step 0.
+        exclude: Patterns to leave out.
+        gamma: The decay. 0 keeps the noise constant; the paper has 0.55.
+        target: `"grad"` for the gradients of parameters, `"output_grad"` for those of modules' outputs.
+        seed: Of the noise's own generator. The global random state is left alone.
+
+    Example:
+        >>> Trainer(callbacks=[GradientNoise("encoder", std=0.1, gamma=0.55)])
+    """
+
+    def __init__(
+        self,
+        include: Patterns = "*",
+        std: float = 0.01,
+        *,
+        exclude: Patterns = (),
+        gamma: float = 0.0,
+        target: str = "grad",
+        seed: int = 0,
+    ) -> None:
+        self._include = parse_patterns("include", include, required=True)
+        self._exclude = parse_patterns("exclude", exclude)
+        self._std, self._gamma = _size("std", std), _size("gamma", gamma)
+        self._on_outputs = check_choice("target", target, ("grad", "output_grad")) == "output_grad"
+        if not isinstance(seed, Integral):
+            raise TypeError(f"`seed` must be a whole number, not {seed!r}.")
+        self._seed: int = int(seed)
+        self._handles: list[RemovableHandle] = []
+        self._batch_idx: int = 0
+        self._backwards: int = 0
+        self._in_backward: bool = False
+        self._sources: dict[str, torch.Generator] = {}
+
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        if stage == "fit":
+            check_strategy(trainer, type(self).__name__)
+
+    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._ranks = ranks_of(trainer)
+        selection = self._select(trainer)
+        require_any(selection, self._include, self._exclude)
+        for sentence in selection.idle if trainer.is_global_zero else ():
+            warn(sentence)
+        for entry in selection.modules:
+            # First in line, so that a monitor's hook gets our output, whose gradient has no noise yet.
+            hook = Uncopied(untraced(partial(self._reroute, trainer, entry.name)))
+            self._handles.append(entry.module.register_forward_hook(hook, prepend=True))
+
+    def on_train_batch_start(
+        self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
+    ) -> None:
+        self._batch_idx, self._backwards = batch_idx, 0
+
+    @untraced
+    def on_before_backward(self, trainer: "Trainer", pl_module: "LightningModule", loss: Tensor) -> None:
+        self._backwards, self._in_backward, self._sources = self._backwards + 1, True, {}
+
+    @untraced
+    def on_after_backward(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._in_backward = False
+
+    @untraced
+    def on_before_optimizer_step(
+        self, trainer: "Trainer", pl_module: "LightningModule", optimizer: Optimizer
+    ) -> None:
+        if self._on_outputs:
+            return
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if isinstance(callback, GradientMonitor):  # Wherever it stands in the list, it looks first.
+                callback.on_before_optimizer_step(trainer, pl_module, optimizer)
+        if not self._inventory.is_current(trainer.optimizers):
+            self._select(trainer)
+        std = self._std_now(trainer, is_scaled=is_scaled_at_step(trainer, optimizer, self._backwards > 0))
+        stepping = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+        for index in self._indices:
+            tensor = self._inventory.tensors[index]
+            if tensor.grad is not None and id(tensor) in stepping:
+                labels = (
+                    trainer.global_step,
+                    self._inventory.names[index],
+                    self._inventory.spread(index, tensor.grad).number,
+                )
+                noisy = noise.add_noise(tensor.grad, std, noise.generator(tensor.device, self._seed, *labels))
+                if noisy is not tensor.grad:
+                    tensor.grad = noisy
+
+    def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._unhook()
+
+    def on_exception(
+        self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException
+    ) -> None:
+        self._unhook()
+
+    def __getstate__(self) -> dict[str, Any]:
+        live = ("_inventory", "_ranks", "log", "log_dict")
+        return {k: v for k, v in vars(self).items() if k not in live} | {"_handles": [], "_sources": {}}
+
+    def _select(self, trainer: "Trainer") -> Selection:
+        self._inventory = inventory = Inventory(trained_model(trainer), trainer.optimizers)
+        selection = select(
+            inventory.parameters,
+            inventory.modules,
+            self._include,
+            self._exclude,
+            with_modules=self._on_outputs,
+            with_inner=False,
+        )
+        chosen = set(selection.parameters)
+        self._indices = [index for index, entry in enumerate(inventory.parameters) if entry in chosen]
+        return selection
+
+    def _std_now(self, trainer: "Trainer", *, is_scaled: bool) -> Tensor | float:
+        std: float = self._std / (1 + trainer.global_step) ** (self._gamma / 2)
+        scale = scale_of(trainer) if is_scaled else None
+        return std if scale is None else std * scale
+
+    def _reroute(self, trainer: "Trainer", name: str, module: nn.Module, inputs: Any, output: Any) -> Any:
+        return (
+            noise.on_the_way_back(output, partial(self._disturb, trainer, name)) if trainer.training else None
+        )
+
+    def _disturb(self, trainer: "Trainer", name: str, gradient: Tensor) -> Tensor:
+        if not self._in_backward:  # The inner gradient of a penalty is part of the loss.
+            return gradient
+        if name not in self._sources:
+            place = (
+                trainer.global_step,
+                self._batch_idx,
+                self._backwards,
+                self._ranks.rank // self._ranks.per_batch,
+            )
+            self._sources[name] = noise.generator(
+                gradient.device, self._seed, name, *place, sharding.spread_of(gradient).number
+            )
+        # Each rank's gradient is later divided by the number of ranks, and this noise with it.
+        std = self._std_now(trainer, is_scaled=True) * self._ranks.batches
+        return noise.add_noise(gradient.clone(), std, self._sources[name])
+
+    def _unhook(self) -> None:
+        self._in_backward = False
+        while self._handles:
+            self._handles.pop().remove()
+
+
+def _size(option: str, value: object) -> float:
+    message = f"`{option}` must be a number, 0 or more, not {value!r}."
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise TypeError(message)
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(message)
+    return float(value)

@@ -1,0 +1,171 @@
+"""A model's parameters as a table: their size, their optimizer, and whether gradients reach them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..globs import common_prefix
+from ..storage.run import parameter_frame, parameter_totals
+from ..storage.schema import Floats
+from . import moments, sharding
+from .measure import Measurement, fetch, measure
+from .names import ROOT, walk
+from .ranks import Ranks
+
+
+def parameter_table(
+    model: nn.Module, optimizer: Optimizer | Sequence[Optimizer] | None = None, *, totals: bool = False
+) -> pd.DataFrame:
+    """A row per parameter, to see how big a model is and, after a backward, what the gradient reaches.
+
+    A tied parameter has one row, with its other names under `aliases`. `status` is `ok`, `zero`,
+    `nonfinite`, `no_grad` or `frozen`. Gradients are taken as they are, with any loss scale still in
+    them. For a sharded model, call this on all ranks.
+
+    Args:
+        model: Any module, wrapped or not.
+        optimizer: One or several, to fill the columns `optimizer` and `group` with their indices.
+        totals: Give a row per sub-model and a last one for the whole model instead.
+
+    Example:
+        >>> loss.backward()
+        >>> print(parameter_table(model, optimizer, totals=True))
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"`model` must be an nn.Module, not {type(model).__name__}.")
+    inventory = Inventory(model, as_optimizers(optimizer))
+    everything = range(len(inventory.parameters))
+    measurement = inventory.measure(everything, inventory.gradients(everything))
+    fetch([measurement])
+    table = inventory.merged(measurement, ranks_of(model))
+    frame = parameter_frame(inventory.records(moments.status(table).tolist(), moments.rms(table)))
+    return parameter_totals(frame) if totals else frame
+
+
+def as_optimizers(given: Any) -> list[Optimizer]:
+    several = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    for optimizer in several:
+        if not hasattr(optimizer, "param_groups"):
+            raise TypeError(f"`optimizer` must be a torch optimizer, not {type(optimizer).__name__}.")
+    return several
+
+
+def ranks_of(model: nn.Module) -> Ranks:
+    together = dist.is_available() and dist.is_initialized() and sharding.is_parallel(model)
+    device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+    if together and device.type == "cpu" and "nccl" in dist.get_backend():  # The parameters are offloaded.
+        device = torch.device("cuda")
+    return Ranks(together, device, sharding.tensor_parallel_group(model) if together else None)
+
+
+class Inventory:
+    """All parameters and modules of a model at one moment. Parameters are addressed by their index.
+
+    Attributes:
+        homes: For each parameter, the optimizers that hold it, each with its group there.
+    """
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        sharding.reshard(model)
+        self.parameters, self.modules = walk(model)
+        self.names = [entry.name for entry in self.parameters]
+        self.tensors = [entry.tensor for entry in self.parameters]
+        self._flat = sharding.flat_shards(model)
+        self.is_sharded = any(shard.spread.shards > 1 for shard in self._flat.values()) or any(
+            map(sharding.is_dtensor, self.tensors)
+        )
+        self.is_flattened = bool(self._flat)
+        self._lazy = [tensor for tensor in self.tensors if nn.parameter.is_lazy(tensor)]
+        self._signature = _signature(optimizers)
+        homes: dict[int, dict[int, int]] = {}
+        for number, optimizer in enumerate(optimizers):
+            for place, group in enumerate(optimizer.param_groups):
+                for tensor in group["params"]:
+                    homes.setdefault(id(tensor), {})[number] = place
+        self.homes = [homes.get(id(tensor), {}) for tensor in self.tensors]
+
+    def is_current(self, optimizers: Sequence[Optimizer]) -> bool:
+        """Layers that are added or unfrozen in training show up in an optimizer; lazy ones get a shape."""
+        return _signature(optimizers) == self._signature and all(map(nn.parameter.is_lazy, self._lazy))
+
+    def shape(self, index: int) -> tuple[int, ...]:
+        tensor = self.tensors[index]
+        if id(tensor) in self._flat:
+            return tuple(self._flat[id(tensor)].shape)
+        return (0,) if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+
+    def is_matrix(self, index: int) -> bool:
+        return sum(size > 1 for size in self.shape(index)) > 1 or len(self.shape(index)) == 2
+
+    def numel(self, index: int) -> int:
+        return sharding.numel(self.shape(index), self.tensors[index].dtype)
+
+    def spread(self, index: int, tensor: Tensor | None) -> sharding.Spread:
+        """How `tensor`, which is this parameter or its gradient, is spread."""
+        flat = self._flat.get(id(self.tensors[index]))
+        return flat.spread if flat else sharding.spread_of(tensor)
+
+    def gradients(self, indices: Iterable[int]) -> list[Tensor | None]:
+        return [self.tensors[index].grad for index in indices]
+
+    def weights(self, indices: Iterable[int]) -> list[Tensor | None]:
+        return [None if nn.parameter.is_lazy(tensor := self.tensors[i]) else tensor for i in indices]
+
+    def measure(
+        self, indices: Iterable[int], tensors: Sequence[Tensor | None], *, norms_only: bool = False
+    ) -> Measurement:
+        """Start on this rank's part of one tensor for each of these parameters."""
+        if not self.is_sharded:
+            return measure(tensors, norms_only=norms_only)
+        measurement = measure(sharding.local_parts(tensors), norms_only=norms_only)
+        measurement.shards = [self.spread(i, t).shards for i, t in zip(indices, tensors, strict=True)]
+        return measurement
+
+    def merged(self, measurement: Measurement, ranks: Ranks, *, extremes: bool = True) -> Floats:
+        """The moments of the whole tensors. Replicated tensors are whole already."""
+        if not self.is_sharded or ranks.size == 1:
+            return measurement.table
+        return ranks.merge(measurement.table, ranks.size / np.array(measurement.shards), extremes=extremes)
+
+    def records(self, status: Sequence[str], rms: Floats) -> list[dict[str, Any]]:
+        """The parameter table as JSON values."""
+        prefix = common_prefix(self.names)
+        records = []
+        for index, (entry, size) in enumerate(zip(self.parameters, rms.tolist(), strict=True)):
+            shape, is_trainable = self.shape(index), entry.tensor.requires_grad
+            optimizer, group = next(iter(self.homes[index].items()), (None, None))
+            head, dot, _ = entry.name.removeprefix(prefix).partition(".")
+            is_known = (
+                is_trainable and status[index] not in ("no_grad", "unmonitored") and math.isfinite(size)
+            )
+            records.append(
+                {
+                    "name": entry.name,
+                    "submodel": prefix + head if dot else prefix[:-1] or ROOT,
+                    "shape": list(shape),
+                    "dtype": str(entry.tensor.dtype).removeprefix("torch."),
+                    "numel": math.prod(shape),
+                    "requires_grad": is_trainable,
+                    "optimizer": optimizer,
+                    "group": group,
+                    "status": status[index] if is_trainable else "frozen",
+                    "grad_rms": size if is_known else None,
+                    "aliases": entry.aliases[1:],
+                }
+            )
+        return records
+
+
+def _signature(optimizers: Sequence[Optimizer]) -> list[tuple[int, int, int]]:
+    return [
+        (id(optimizer), len(group["params"]), id(group["params"][-1]) if group["params"] else 0)
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+    ]

@@ -1,0 +1,188 @@
+"""Recording what passes through modules, and through `watch`, during a sampled step."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ..notices import warn
+from . import hooks
+from .activations import Activations, Key
+from .hooks import Eager, GradientHook, Uncopied
+from .names import NamedModule
+
+T = TypeVar("T", bound=Tensor)
+
+_armed: list["Taps"] = []
+
+
+def watch(name: str, tensor: T) -> T:
+    """Record an intermediate tensor and its gradient, as the kinds `output` and `output_grad`.
+
+    Needs no `track`, and does nothing outside a sampled step.
+
+    Args:
+        name: The name in the log. Calls with one name in one step are merged.
+        tensor: Any tensor in a forward or a training step.
+
+    Returns:
+        The same tensor.
+
+    Example:
+        >>> y = watch("y", 3 * x)
+    """
+    if not isinstance(name, str) or not name or not isinstance(tensor, Tensor):
+        raise TypeError(
+            f"`watch` takes a name and a tensor, as in watch('y', y), not {type(name).__name__} "
+            f"and {type(tensor).__name__}."
+        )
+    if _armed:
+        _watch(name, tensor)
+    return tensor
+
+
+@hooks.untraced
+def _watch(name: str, tensor: Tensor) -> None:
+    for taps in _armed:
+        taps.watch(name, tensor)
+
+
+class Taps:
+    """Hooks on the selected modules, which exist only between `arm` and `disarm`.
+
+    Args:
+        model: The whole model.
+        kinds: The tracked kinds.
+        into: Takes the tensors.
+        is_live: Whether the step is still to be recorded, and this is not a repeat such as LBFGS makes.
+        sees_validation: Whether hooks stay on through validation, which must then be told from training.
+
+    Attributes:
+        in_backward: Set while the training loss is known to be going backward.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        kinds: Sequence[str],
+        into: Activations,
+        is_live: Callable[[], bool],
+        *,
+        sees_validation: bool,
+    ) -> None:
+        self._model, self._kinds, self._into, self._is_live = model, kinds, into, is_live
+        self._sees_validation = sees_validation
+        self._handles: list[RemovableHandle | GradientHook] = []
+        self._module_names: set[str] = set()
+        self._holds_eager = self._in_training_forward = self._has_warned = self.in_backward = False
+
+    def arm(self, modules: Sequence[NamedModule]) -> None:
+        if self in _armed:
+            return
+        _armed.append(self)
+        self._module_names = {entry.name for entry in modules}
+        if modules:
+            Eager.hold()
+            self._holds_eager = True
+        for entry in modules:
+            with suppress(RuntimeError):  # Scripted modules take no hooks, and are reported as silent.
+                if "input" in self._kinds:
+                    before = Uncopied(partial(self._before, entry))
+                    self._handles.append(entry.module.register_forward_pre_hook(before, with_kwargs=True))
+                if "output" in self._kinds or "output_grad" in self._kinds:
+                    self._handles.append(
+                        entry.module.register_forward_hook(Uncopied(partial(self._after, entry)))
+                    )
+        if modules and self._sees_validation:
+            with suppress(RuntimeError):
+                self._handles.append(
+                    self._model.register_forward_pre_hook(Uncopied(self._enter), prepend=True)
+                )
+                self._handles.append(
+                    self._model.register_forward_hook(Uncopied(self._leave), always_call=True)
+                )
+
+    def disarm(self) -> None:
+        if self not in _armed:
+            return
+        _armed.remove(self)
+        while self._handles:
+            self._handles.pop().remove()
+        if self._holds_eager:
+            self._holds_eager = False
+            Eager.release()
+
+    def watch(self, name: str, tensor: Tensor) -> None:
+        name = f"{name} (watched)" if name in self._module_names else name
+        self._record(name, tensor, "output", with_gradient=True)
+
+    def _enter(self, *_: Any) -> None:
+        self._in_training_forward = hooks.is_recording_graph()
+
+    def _leave(self, *_: Any) -> None:
+        self._in_training_forward = False
+
+    def _before(
+        self, entry: NamedModule, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._record(entry.name, dict(enumerate(args)) | kwargs, "input")
+
+    def _after(self, entry: NamedModule, module: nn.Module, _: Any, output: object) -> None:
+        kind = "output" if "output" in self._kinds else None
+        is_relu = isinstance(module, nn.ReLU | nn.ReLU6)
+        self._record(entry.name, output, kind, with_gradient="output_grad" in self._kinds, is_relu=is_relu)
+
+    def _record(
+        self,
+        name: str,
+        value: object,
+        kind: str | None,
+        *,
+        with_gradient: bool = False,
+        is_relu: bool = False,
+    ) -> None:
+        if not self._is_live():
+            return
+        if self._sees_validation and not (self._in_training_forward or hooks.is_recording_graph()):
+            return
+        # Some loops train in eval mode, so such calls count, but only if the step has no others.
+        doubtful = self._sees_validation and not self._model.training
+        found = list(hooks.tensors_in(value))
+        self._into.fired.add(name)
+        for path, tensor in found:
+            suffix = path if len(found) > 1 else ""
+            # A repeated forward has been counted, but under reentrant checkpointing only it has a graph.
+            if kind and not hooks.is_recomputing():
+                self._safely(Key(kind, name, suffix), self._into.add, tensor, doubtful, is_relu)
+            if with_gradient and tensor.requires_grad:
+                self._safely(Key("output_grad", name, suffix), self._follow, tensor, doubtful)
+
+    def _follow(self, key: Key, tensor: Tensor, doubtful: bool) -> None:
+        self._into.expect(key, tensor, doubtful)
+
+        def receive(gradient: Tensor) -> None:
+            if not self._is_live():
+                return
+            is_training_loss = self.in_backward or hooks.is_full_backward()
+            again = hooks.keeps_graph()
+            self._safely(key, self._into.add_gradient, gradient, not is_training_loss, token, again)
+            if is_training_loss and not again:  # A parameter, unlike an activation, would fire next time too.
+                hook.remove()
+
+        token = object()
+        hook = GradientHook(tensor, receive)
+        self._handles.append(hook)
+
+    def _safely(self, key: Key, action: Callable[..., None], *arguments: Any) -> None:
+        """A tensor that cannot be measured, such as one inside `vmap`, costs its row and nothing more."""
+        try:
+            with hooks.unobserved():
+                action(key, *arguments)
+        except Exception as error:
+            self._into.spoil(key)
+            if not self._has_warned:
+                self._has_warned = True
+                warn(f"Cannot record the {key.kind} of {key.name!r}, so it is left out: {error!r:.200}")

@@ -1,0 +1,126 @@
+"""What the rules are shown, and what they answer."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..globs import common_prefix
+from ..storage.schema import Floats
+
+Mask = NDArray[np.bool_]
+
+
+class Layers(NamedTuple):
+    """The selected parameters of one optimizer, in model order.
+
+    Attributes:
+        is_matrix: Has two dimensions or more.
+        is_lookup: Is an embedding, whose gradient is mostly zeros by design.
+    """
+
+    names: Sequence[str]
+    is_matrix: Mask
+    is_lookup: Mask
+    in_optimizer: Mask
+
+    def named(self, mask: Mask) -> list[str]:
+        return [self.names[index] for index in np.flatnonzero(mask).tolist()]
+
+
+class Units(NamedTuple):
+    """Which units of a ReLU gave anything but zero, as the bits of `active`."""
+
+    size: int
+    active: int
+    examples: int
+
+
+@dataclass
+class Observation:
+    """The gradients of one optimizer step, with an entry in each array for each of `layers`.
+
+    Attributes:
+        has_grad: Is trainable and has a gradient.
+        scale: The loss scale, if there is a scaler.
+        skipped: The scaler skips this step.
+        leftover: The gradients were never cleared since the last step. None if that is unknown.
+        units: By module name, the units along each axis that might be the one for channels.
+    """
+
+    step: int
+    layers: Layers
+    trainable: Mask
+    has_grad: Mask
+    nonfinite: Mask
+    rms: Floats
+    squares: Floats
+    loss: float | None = None
+    scale: float | None = None
+    skipped: bool = False
+    leftover: bool | None = None
+    units: Mapping[str, Sequence[Units]] = field(default_factory=dict)
+
+    @cached_property
+    def applied(self) -> Mask:
+        """Gradients that the optimizer uses. Nothing clears the others, so their size means nothing."""
+        return self.has_grad & self.layers.in_optimizer
+
+    @cached_property
+    def total_norm(self) -> float:
+        return float(np.sqrt(self.squares[self.applied].sum()))
+
+    @cached_property
+    def is_spoiled(self) -> bool:
+        """NaN or inf that no scaler catches."""
+        return self.scale is None and bool((self.nonfinite & self.has_grad).any())
+
+
+class Finding(NamedTuple):
+    rule: str
+    severity: str
+    name: str
+    first_step: int
+    message: str
+
+
+class Rule:
+    """A check with bounded memory, all of it in `state`, which holds only builtins."""
+
+    id: ClassVar[str]
+    steps_needed: ClassVar[int] = 1
+
+    def __init__(self, state: Mapping[str, Any] | None = None) -> None:
+        self.state: dict[str, Any] = {"steps": 0, "found": []} | self.initial_state() | dict(state or {})
+
+    def initial_state(self) -> dict[str, Any]:
+        return {}
+
+    def observe(self, seen: Observation) -> None:
+        raise NotImplementedError
+
+    def findings(self, *, finished: bool) -> list[Finding]:
+        return [Finding(self.id, *found) for found in self.state["found"]]
+
+    def report(self, severity: str, name: str, first_step: int, message: str) -> None:
+        self.state["found"] = [[severity, name, first_step, message]]
+
+
+def as_modules(affected: Sequence[str], everything: Sequence[str]) -> list[str]:
+    """The fewest names that cover `affected`: a module stands for its parameters if it has no others."""
+    sizes, hits = (
+        Counter(head for name in names for head in _heads(name)) for names in (everything, affected)
+    )
+    groups = defaultdict(list)
+    for name in affected:
+        groups[next((head for head in _heads(name) if hits[head] == sizes[head]), name)].append(name)
+    return [common_prefix(group)[:-1] if len(group) > 1 else group[0] for group in groups.values()]
+
+
+def _heads(name: str) -> list[str]:
+    segments = name.split(".")
+    return [".".join(segments[:end]) for end in range(1, len(segments) + 1)]

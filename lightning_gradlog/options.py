@@ -1,0 +1,115 @@
+"""The options that the monitor and the recorder share, checked as soon as they are given."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral
+from typing import Any
+
+from .capture.patterns import Pattern, describe, parse_patterns
+from .notices import listed
+from .storage import files
+from .storage.schema import KINDS, STATS
+
+
+@dataclass(frozen=True)
+class Options:
+    """See `GradientMonitor` for what each one means."""
+
+    include: tuple[Pattern, ...]
+    exclude: tuple[Pattern, ...]
+    track: tuple[str, ...]
+    stats: tuple[str, ...]
+    every_n_steps: int | None
+    flush_every_n_steps: int
+    dirpath: str | None
+    name: str
+    excel: bool
+    guard: bool
+    on_nonfinite: str
+    save_tensors: tuple[Pattern, ...]
+    verbose: bool
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any]) -> "Options":
+        """From a constructor's arguments, by name."""
+        every = given["every_n_steps"]
+        return cls(
+            include=parse_patterns("include", given["include"], required=True),
+            exclude=parse_patterns("exclude", given["exclude"]),
+            track=tuple(sorted(_choices("track", given["track"], KINDS), key=KINDS.index)),
+            stats=_choices("stats", given["stats"], STATS),
+            every_n_steps=None if every is None else _interval("every_n_steps", every),
+            flush_every_n_steps=_interval("flush_every_n_steps", given["flush_every_n_steps"]),
+            dirpath=_folder(given["dirpath"]),
+            name=_stem(given["name"]),
+            excel=check_flag("excel", given["excel"]),
+            guard=check_flag("guard", given["guard"]),
+            on_nonfinite=check_choice("on_nonfinite", given["on_nonfinite"], ("warn", "raise")),
+            save_tensors=parse_patterns("save_tensors", given["save_tensors"]),
+            verbose=check_flag("verbose", given["verbose"]),
+        )
+
+    def tracks(self, *kinds: str) -> bool:
+        return any(kind in self.track for kind in kinds)
+
+    def as_json(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {k: [describe(item) for item in v] if isinstance(v, tuple) else v for k, v in values.items()}
+
+
+def check_flag(option: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"`{option}` must be True or False, not {value!r}.")
+    return value
+
+
+def check_choice(option: str, value: object, allowed: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise ValueError(f"`{option}` cannot be {value!r}. Choose from {listed(allowed, len(allowed))}.")
+    return value
+
+
+def _choices(option: str, values: object, allowed: Sequence[str]) -> tuple[str, ...]:
+    given = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    if not given:
+        raise ValueError(f"`{option}` is empty. Choose one or more of {listed(allowed, len(allowed))}.")
+    return tuple(dict.fromkeys(check_choice(option, value, allowed) for value in given))
+
+
+def _interval(option: str, value: object) -> int:
+    message = f"`{option}` must be a whole number of steps, 1 or more, not {value!r}."
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise TypeError(message)
+    if int(value) < 1:
+        raise ValueError(message)
+    return int(value)
+
+
+def _folder(dirpath: object) -> str | None:
+    if dirpath is None:
+        return None
+    if not isinstance(dirpath, str | os.PathLike):
+        raise TypeError(f"`dirpath` must be a folder's path or URL, not {dirpath!r}.")
+    folder = files.normalize(dirpath)
+    if folder.lower().endswith((".xlsx", ".csv")):
+        parent, file = files.split(folder)
+        raise ValueError(
+            f"`dirpath` must be a folder, and {file!r} looks like a file. "
+            f"Use dirpath={parent!r}, name={file.rpartition('.')[0]!r}."
+        )
+    return folder
+
+
+def _stem(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"`name` must be a string, not {name!r}.")
+    if not name.strip(". ") or len(name.encode()) > 200 or re.search(r'[\\/:*?"<>|\x00-\x1f]', name):
+        raise ValueError(
+            f"`name` is the stem of the log's files, and {name!r} cannot be part of a file name. "
+            "Use a short word such as 'gradients', and give the folder as `dirpath`."
+        )
+    if ending := re.search(r"\.(csv|xlsx|json|scalars|superseded|tensors)$", name, re.IGNORECASE):
+        raise ValueError(f"`name` gets its endings from the log. Use name={name[: ending.start()]!r}.")
+    return name

@@ -1,0 +1,163 @@
+"""A local CSV file that only grows, whatever happens to the disk or the file in between."""
+
+import itertools
+import os
+import shutil
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import BinaryIO
+
+import pandas as pd
+
+from ..notices import LogError
+from . import files
+from .schema import Table, frame_lines
+from .tables import Source
+
+MAX_UNWRITTEN_BYTES = 64 << 20
+
+
+class AppendFile:
+    """Keeps lines until they are on disk. A failed or interrupted flush can simply be repeated.
+
+    Attributes:
+        size: The bytes of the file that are known to be whole.
+        dropped: The lines given up, oldest first, because more than `MAX_UNWRITTEN_BYTES` were waiting.
+    """
+
+    def __init__(self, table: Table, path: str) -> None:
+        self.table, self.path = table, path
+        self.dropped = self.unwritten_bytes = 0
+        self._unwritten: deque[bytes] = deque()
+        self._held: BinaryIO | None = None
+        self.size: int
+        self._ending: bytes
+        self._interrupted: bool
+        self._adopt()
+
+    @property
+    def last_line(self) -> str:
+        return self._ending.decode(errors="replace").rstrip("\n").rpartition("\n")[2]
+
+    def add(self, lines: Iterable[str]) -> None:
+        block = "".join(lines).encode(errors="backslashreplace")
+        self._unwritten.append(block)
+        self.unwritten_bytes += len(block)
+        while self.unwritten_bytes > MAX_UNWRITTEN_BYTES and len(self._unwritten) > 1:
+            oldest = self._unwritten.popleft()
+            self.unwritten_bytes -= len(oldest)
+            self.dropped += oldest.count(b"\n")
+
+    def flush(self) -> str | None:
+        """Append what is waiting. Returns what the user should know, if the file had to be mended."""
+        news = None if self._is_intact() else self._mend()
+        if data := b"".join(self._unwritten):
+            self._interrupted = True
+            with open(self.path, "r+b") as file:
+                file.truncate(self.size)
+                file.seek(self.size)
+                file.write(data)
+            # One statement, so that Ctrl-C cannot leave these lines both written and waiting.
+            self.size, self._ending, self._unwritten, self.unwritten_bytes, self._interrupted = (
+                self.size + len(data),
+                _ending(data),
+                deque(),
+                0,
+                False,
+            )
+        return news
+
+    def move(self, path: str) -> None:
+        """Go on in another file, which starts as a copy of all that can be recovered of this one."""
+        self._recover(path)
+        self.path = path
+        self._adopt()
+
+    def source(self) -> Source:
+        """Every line, written or not."""
+        unwritten = b"".join(self._unwritten)
+        if not os.path.isfile(self.path):
+            return Source(self.table, None, unwritten=unwritten)
+        return Source(self.table, self.path, self.size if self._interrupted else None, unwritten)
+
+    def close(self) -> None:
+        if self._held:
+            self._held.close()
+            self._held = None
+
+    def _adopt(self) -> None:
+        with open(self.path, "rb") as file:
+            self.size = file.seek(0, os.SEEK_END)
+            file.seek(max(0, self.size - (1 << 16)))
+            self._ending = _ending(file.read())
+        self._interrupted = False
+        self.close()
+        # An open file outlives its folder. On Windows it would only stop Excel from saving.
+        if os.name == "posix":
+            self._held = open(self.path, "rb", buffering=0)  # noqa: SIM115
+
+    def _is_intact(self) -> bool:
+        try:
+            with open(self.path, "rb") as file:
+                return self._holds_our_lines(file)
+        except FileNotFoundError:
+            return False
+
+    def _holds_our_lines(self, file: BinaryIO) -> bool:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        header = file.read(len(self.table.header))
+        file.seek(self.size - len(self._ending))
+        same_ends = header == self.table.header and file.read(len(self._ending)) == self._ending
+        return same_ends and (size == self.size or self._interrupted)
+
+    def _mend(self) -> str:
+        changed = os.path.exists(self.path)
+        backup = keep_copy(self.path) if changed else None
+        recovered = self._recover(self.path)
+        self._adopt()
+        what = f"was changed by another program (that version is now {backup})" if changed else "vanished"
+        outcome = "with its earlier rows" if recovered else "but its earlier rows are gone"
+        return f"{self.path} {what}. It has been written again, {outcome}."
+
+    def _recover(self, target: str) -> bool:
+        with files.replacing(target) as copy:
+            if held := self._held_if_sound():
+                held.seek(0)
+                shutil.copyfileobj(held, copy)
+                copy.truncate(self.size)
+                return True
+            try:
+                size = self.size if self._interrupted else None
+                Source(self.table, self.path, size).consume(lambda rows: write_table(copy, self.table, rows))
+            except (LogError, FileNotFoundError, IsADirectoryError, NotADirectoryError):
+                write_table(copy, self.table, [])
+                return self.size == len(self.table.header)
+        return True
+
+    def _held_if_sound(self) -> BinaryIO | None:
+        with suppress(OSError):  # On a network drive, the handle of a deleted file goes stale.
+            if self._held and self._holds_our_lines(self._held):
+                return self._held
+        return None
+
+
+def write_table(file: BinaryIO, table: Table, chunks: Iterable[pd.DataFrame]) -> None:
+    """Fill a file from its start."""
+    file.seek(0)
+    file.truncate()
+    file.write(table.header)
+    for chunk in chunks:
+        file.write("".join(frame_lines(table, chunk)).encode())
+
+
+def keep_copy(path: str) -> str:
+    """Back up a file that someone has edited, before it is put back into the log's own form."""
+    backup = next(name for n in itertools.count(1) if not files.exists(name := f"{path}.edited-{n}"))
+    files.copy(path, backup)
+    return backup
+
+
+def _ending(lines: bytes) -> bytes:
+    return lines[lines.rfind(b"\n", 0, -1) + 1 :]

@@ -1,0 +1,88 @@
+"""Making sure that a log has one writer, and that a new log takes no old one's name."""
+
+import itertools
+import json
+import os
+from contextlib import suppress
+
+from filelock import FileLock, Timeout
+
+from . import files
+from .files import Location
+from .schema import FORMAT_VERSION, ROWS, SCALARS
+
+_SUFFIXES = (ROWS.suffix, SCALARS.suffix, ".json", ".xlsx", ".tensors", ".superseded.csv")
+
+
+class Claim:
+    """The right to write at a location.
+
+    On a local disk this is a lock, which the system lifts when its process dies. Object stores have no
+    locks; there the JSON file names its writer, and one that finds another's name moves on.
+    """
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self._lock: FileLock | None = None
+
+    @classmethod
+    def new(cls, folder: str, name: str, writer: str) -> "Claim":
+        """The first of `name`, `name-v1`, `name-v2`... that no file in the folder has."""
+        taken = set(files.names_in(folder))
+        for version in itertools.count():
+            stem = f"{name}-v{version}" if version else name
+            if not any(stem + suffix in taken for suffix in _SUFFIXES):
+                claim = cls(Location(folder, stem))
+                if claim._create_meta(writer):
+                    claim._take_lock()
+                    return claim
+        raise AssertionError("unreachable")
+
+    @classmethod
+    def existing(cls, location: Location) -> "Claim | None":
+        """None if a running job is writing there."""
+        claim = cls(location)
+        return claim if claim._take_lock() else None
+
+    def is_lost(self, writer: str) -> bool:
+        try:
+            with files.open_binary(self.location.path(".json")) as file:
+                return bool(json.load(file)["writer"] != writer)
+        except (FileNotFoundError, ValueError, TypeError, KeyError):
+            return False
+
+    def release(self) -> None:
+        if lock := self._lock:
+            self._lock = None
+            with suppress(OSError):
+                lock.release()
+                os.remove(lock.lock_file)
+
+    def _create_meta(self, writer: str) -> bool:
+        """Creating a file that must not exist is atomic on local disks and on S3."""
+        content = json.dumps({"gradlog_format": FORMAT_VERSION, "writer": writer}).encode()
+        fs, folder = files.filesystem(self.location.folder)
+        if not files.is_object_store(fs):
+            fs.makedirs(folder, exist_ok=True)
+        try:
+            fs.pipe_file(files.filesystem(self.location.path(".json"))[1], content, mode="create")
+        except FileExistsError:
+            return False
+        except OSError:  # Older s3fs has another error for the same refusal.
+            if self.is_lost(writer):
+                return False
+            raise
+        return True
+
+    def _take_lock(self) -> bool:
+        if files.is_remote(self.location.folder):
+            return True
+        lock = FileLock(os.path.join(self.location.folder, f".{self.location.stem}.lock"), thread_local=False)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            return False
+        except (NotImplementedError, OSError):  # Some cluster file systems have no locks.
+            return True
+        self._lock = lock
+        return True

@@ -1,0 +1,194 @@
+"""The writer of a log."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..notices import LogError, warn
+from . import files, resume
+from .appending import AppendFile
+from .claims import Claim
+from .files import Location
+from .mirror import Mirror
+from .resume import Segment
+from .run import Run
+from .schema import FORMAT_VERSION, ROWS, SCALARS, TABLES, Rows, Table, row_line, scalar_line
+from .thinning import read_thinned
+
+
+class Log:
+    """Collects rows and scalars, and puts them and the JSON file at a location of its own.
+
+    Args:
+        folder: Where the log goes.
+        name: The stem of its files, unless that is taken.
+        step: The step that training starts from.
+        state: The `state()` of the log that this one continues.
+        nearby: More folders in which to look for that log, in case it has been moved.
+    """
+
+    def __init__(
+        self, folder: str, name: str, step: int, state: Mapping[str, Any] | None, nearby: Iterable[str] = ()
+    ) -> None:
+        state = state or {}
+        self._name = name
+        self._started = time.time()
+        self._last_step: int = state.get("last_step", -1)
+        self._dropped_before: int = state.get("dropped_rows", 0)
+        before = state["scalars"] if state.get("scalars_step") == step else []
+        self._scalars_step, self._scalars = step, set(before)
+        self._lineage: list[Segment] = [*state.get("lineage", []), resume.new_segment(step, before)]
+        self._mirror = Mirror() if files.is_remote(folder) else None
+
+        old = self._find_old(state, [folder, *nearby]) if state else None
+        in_place = Claim.existing(old[0]) if old and old[0].folder == folder else None
+        self._claim = in_place or Claim.new(folder, name, self._writer)
+        try:
+            if old and not self._carry_over(*old, step):
+                old = None
+                if in_place:
+                    in_place.release()
+                    self._claim = Claim.new(folder, name, self._writer)
+            for table in () if old else TABLES:
+                with files.replacing(self._working_path(table)) as file:
+                    file.write(table.header)
+            self._tables = {table.suffix: AppendFile(table, self._working_path(table)) for table in TABLES}
+            self.write_meta({})
+        except BaseException:
+            self._claim.release()
+            raise
+
+    @property
+    def location(self) -> Location:
+        return self._claim.location
+
+    @property
+    def unwritten_bytes(self) -> int:
+        return sum(file.unwritten_bytes for file in self._tables.values())
+
+    @property
+    def dropped_rows(self) -> int:
+        return self._dropped_before + sum(file.dropped for file in self._tables.values())
+
+    def add_rows(self, step: int, epoch: int, rows: Rows) -> None:
+        self._last_step = step
+        records = zip(rows.names, rows.status, rows.numel, rows.stats.tolist(), strict=True)
+        self._tables[ROWS.suffix].add([row_line(step, epoch, rows.kind, *record) for record in records])
+
+    def add_scalars(self, step: int, epoch: int, scalars: Mapping[str, float]) -> None:
+        """A step has one value for a name: the first."""
+        if step > self._scalars_step:
+            self._scalars_step, self._scalars = step, set()
+        if step == self._scalars_step:
+            scalars = {name: value for name, value in scalars.items() if name not in self._scalars}
+            self._scalars.update(scalars)
+        self._tables[SCALARS.suffix].add([scalar_line(step, epoch, *item) for item in scalars.items()])
+
+    def keep_claim(self) -> None:
+        """If another run has resumed this log where there are no locks, leave it to that run."""
+        if self._claim.is_lost(self._writer):
+            taken = self.location.path(ROWS.suffix)
+            self.move(self.location.folder, self._name)
+            warn(
+                f"Another run has taken over {taken}. This one goes on in {self.location.path(ROWS.suffix)}."
+            )
+
+    def flush_table(self, table: Table) -> str | None:
+        """Write the waiting lines. Returns what the user should know, if the file had to be mended."""
+        file = self._tables[table.suffix]
+        news = file.flush()
+        if self._mirror and files.is_remote(self.location.folder):
+            self._mirror.publish(file.path, self.location.path(table.suffix))
+        return news
+
+    def write_meta(self, description: Mapping[str, Any]) -> None:
+        files.write_json(self.location.path(".json"), self._meta(description))
+
+    def move(self, folder: str, name: str) -> None:
+        """Go on at a new location, with all rows so far. What is at the old one stays."""
+        claim = Claim.new(folder, name, self._writer)
+        self._claim.release()
+        self._claim = claim
+        if not files.is_remote(folder):
+            for suffix, file in self._tables.items():
+                file.move(self.location.path(suffix))
+
+    def run(self, description: Mapping[str, Any]) -> Run:
+        """Everything logged so far, written or not."""
+        rows, scalars = (file.source().read() for file in self._tables.values())
+        return Run(rows, scalars, self._meta(description), self.location)
+
+    def thinned_run(self, description: Mapping[str, Any], sheets_per_kind: int) -> Run:
+        """As much of `run` as a workbook should hold."""
+        meta = self._meta(description)
+        keep = [finding["first_step"] for finding in meta["findings"]]
+        sources = [file.source() for file in self._tables.values()]
+        rows, scalars, steps_logged = read_thinned(sources[0], sources[1], sheets_per_kind, keep)
+        return Run(
+            rows, scalars, meta | ({"steps_logged": steps_logged} if steps_logged else {}), self.location
+        )
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint needs in order to continue this log. Builtins only."""
+        return {
+            "folder": self.location.folder,
+            "stem": self.location.stem,
+            "lineage": list(self._lineage),
+            "last_step": self._last_step,
+            "scalars_step": self._scalars_step,
+            "scalars": sorted(self._scalars),
+            "dropped_rows": self.dropped_rows,
+        }
+
+    def close(self) -> None:
+        self._claim.release()
+        for file in self._tables.values():
+            file.close()
+
+    @property
+    def _writer(self) -> str:
+        return self._lineage[-1]["id"]
+
+    def _meta(self, description: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "gradlog_format": FORMAT_VERSION,
+            "writer": self._writer,
+            "started": self._started,
+            "updated": time.time(),
+            **description,
+            "dropped_rows": self.dropped_rows,
+            "lineage": self._lineage,
+            "last_lines": {suffix: file.last_line for suffix, file in self._tables.items()},
+        }
+
+    def _working_path(self, table: Table) -> str:
+        return (Location(self._mirror.folder, "log") if self._mirror else self.location).path(table.suffix)
+
+    def _find_old(
+        self, state: Mapping[str, Any], folders: list[str]
+    ) -> tuple[Location, dict[str, Any]] | None:
+        saved = Location(state["folder"], state["stem"])
+        old = resume.find_log(saved, self._lineage[0]["id"], folders)
+        if old is None:
+            warn(
+                f"The log of this checkpoint, {saved.path(ROWS.suffix)}, is gone, so the new log starts at "
+                f"step {self._lineage[-1]['start']}. To keep the history, put its files in {folders[0]}."
+            )
+        return old
+
+    def _carry_over(self, old: Location, meta: dict[str, Any], step: int) -> bool:
+        try:
+            last_steps = [
+                resume.carry_table(table, old, meta, self._lineage, self._working_path(table), self.location)
+                for table in TABLES
+            ]
+        except LogError as error:
+            warn(f"{error} That log is left as it is, and a new one starts at step {step}.")
+            return False
+        resume.carry_tensors(old, self.location, meta, self._lineage)
+        if last_steps[0] < self._last_step < step:
+            warn(
+                f"{old.path(ROWS.suffix)} lacks the rows from step {last_steps[0] + 1} to step "
+                f"{self._last_step}, which came before this checkpoint. The log goes on with a gap there."
+            )
+        return True

@@ -1,0 +1,183 @@
+"""Carrying a log's history over to the run that resumes it.
+
+Each start of training opens a segment. A lineage is the chain of segments that led to some point, and
+tells which segment wrote each step on the way. A resumed log gets exactly the rows of its checkpoint's
+lineage; all others are set aside with their segment, so a later resume of that branch finds them again.
+"""
+
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO, TypedDict
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from . import files, reader
+from .appending import keep_copy, write_table
+from .files import Location
+from .schema import ROWS, SCALARS, Table, frame_lines
+from .tables import Source, concat
+
+
+class Segment(TypedDict):
+    """`before` names the scalars that were logged at `start` before it, such as validation metrics."""
+
+    id: str
+    start: int
+    before: list[str]
+
+
+def new_segment(start: int, before: Sequence[str] = ()) -> Segment:
+    return Segment(id=uuid.uuid4().hex[:12], start=start, before=list(before))
+
+
+def find_log(saved: Location, root: str, folders: Iterable[str]) -> tuple[Location, dict[str, Any]] | None:
+    """The log that a checkpoint belongs to: where the checkpoint says, or moved to one of `folders`."""
+    for folder in dict.fromkeys([saved.folder, *folders]):
+        try:
+            names = files.names_in(folder)
+        except Exception:  # The folder of an old checkpoint may be on a store that is out of reach.
+            continue
+        rescued = [
+            name[:-4] for name in names if name.startswith(f"{saved.stem}-rescued") and name[-4:] == ".csv"
+        ]
+        for stem in (*rescued, saved.stem):
+            if stem + ROWS.suffix in names and not stem.endswith(".scalars"):
+                meta = reader.read_meta(location := Location(folder, stem))
+                if meta["lineage"][0]["id"] == root if "lineage" in meta else location == saved:
+                    return location, meta
+    return None
+
+
+def carry_table(
+    table: Table, old: Location, meta: dict[str, Any], lineage: list[Segment], target: str, new: Location
+) -> int:
+    """Write the rows of `lineage` to the local file `target`, and set the rest aside at `new`.
+
+    Returns the last step that was carried over, or -1.
+    """
+    written_by: list[Segment] = meta.get("lineage", lineage[:-1])
+    suffix = table.suffix.replace(".csv", ".superseded.csv")
+    source = reader.source(old, table, meta)
+    last_step = -1
+
+    def sort_out(chunks: Iterable[pd.DataFrame], aside: BinaryIO) -> Iterator[pd.DataFrame]:
+        nonlocal last_step
+        aside.seek(0)
+        aside.truncate()
+        for chunk in chunks:
+            segments = _segments(table, chunk, written_by)
+            keep = segments == _segments(table, chunk, lineage)
+            for line, segment in zip(frame_lines(table, chunk[~keep]), segments[~keep], strict=True):
+                aside.write(f"{line[:-1]},{segment}\n".encode())
+            last_step = chunk["global_step"].to_numpy()[keep].max(initial=last_step)
+            yield chunk[keep]
+        if _has_left(written_by, lineage):
+            restored = _restore(table, old.path(suffix), written_by, lineage)
+            last_step = restored["global_step"].to_numpy().max(initial=last_step)
+            yield restored
+
+    # The rows set aside are safe before the file that held them is replaced.
+    with tempfile.TemporaryFile() as aside, files.replacing(target) as kept:
+        source.consume(lambda chunks: write_table(kept, table, sort_out(chunks, aside)))
+        if old == new and source.path and _was_edited(source.path, table):
+            keep_copy(source.path)
+        _set_aside(table, aside, old.path(suffix), new.path(suffix))
+        kept.flush()
+        os.fsync(kept.fileno())
+    return int(last_step)
+
+
+def carry_tensors(old: Location, new: Location, meta: dict[str, Any], lineage: list[Segment]) -> None:
+    """Whole tensors follow their rows: those of other branches go to a folder named for their segment."""
+    steps = pd.DataFrame({"global_step": old.tensor_steps()}, dtype="int64")
+    written_by = _segments(ROWS, steps, meta.get("lineage", lineage[:-1]))
+    for step, segment, wanted in zip(
+        steps["global_step"], written_by, _segments(ROWS, steps, lineage), strict=True
+    ):
+        if old != new and segment == wanted:
+            files.copy(old.tensor_path(step), new.tensor_path(step))
+        elif old == new and segment != wanted:
+            folder, name = files.split(old.tensor_path(step))
+            files.copy(old.tensor_path(step), files.join(folder, f"superseded-{segment}", name))
+            files.remove(old.tensor_path(step))
+
+
+def _segments(table: Table, rows: pd.DataFrame, lineage: list[Segment]) -> NDArray[np.object_]:
+    """For each row, the segment of the lineage that answers for its step."""
+    steps = rows["global_step"].to_numpy()
+    segments = np.full(len(rows), lineage[0]["id"], dtype=object)
+    for segment in lineage[1:]:
+        later = steps >= segment["start"]
+        if table is SCALARS:
+            later &= ~((steps == segment["start"]) & rows["name"].isin(segment["before"]).to_numpy())
+        segments[later] = segment["id"]
+    return segments
+
+
+def _has_left(written_by: list[Segment], lineage: list[Segment]) -> bool:
+    """Whether the log took another branch at or before the checkpoint."""
+    *past, resumed = lineage
+    return [
+        segment for segment in written_by if segment in past or segment["start"] <= resumed["start"]
+    ] != past
+
+
+def _restore(
+    table: Table, superseded: str, written_by: list[Segment], lineage: list[Segment]
+) -> pd.DataFrame:
+    """The rows of this lineage that an earlier resume set aside."""
+    if not (files.exists(superseded) and _starts_with(superseded, _aside_header(table))):
+        return table.empty()
+    with files.open_binary(superseded) as file:
+        lines: dict[str, list[bytes]] = {segment["id"]: [] for segment in lineage}
+        for line in file:
+            row, _, segment = line.rstrip().rpartition(b",")
+            lines.get(segment.decode(errors="replace"), []).append(row + b"\n")
+        found = {id: Source(table, None, unwritten=b"".join(rows)).read() for id, rows in lines.items()}
+    # What the log still holds may have been set aside once too, and restored since.
+    rows = concat(
+        table,
+        [
+            rows[(_segments(table, rows, lineage) == id) & (_segments(table, rows, written_by) != id)]
+            for id, rows in found.items()
+        ],
+    )
+    return rows.drop_duplicates([column for column in ("global_step", "kind", "name") if column in rows])
+
+
+def _set_aside(table: Table, lines: BinaryIO, old_path: str, new_path: str) -> None:
+    earlier = files.exists(old_path)
+    if not lines.tell():
+        if earlier and old_path != new_path:
+            files.copy(old_path, new_path)
+        return
+    if earlier and not _starts_with(old_path, _aside_header(table)):
+        keep_copy(old_path)
+        earlier = False
+    with files.replacing(new_path) as file:
+        if earlier:
+            with files.open_binary(old_path) as old:
+                shutil.copyfileobj(old, file)
+        else:
+            file.write(_aside_header(table))
+        lines.seek(0)
+        shutil.copyfileobj(lines, file)
+
+
+def _aside_header(table: Table) -> bytes:
+    return table.header[:-1] + b",segment\n"
+
+
+def _was_edited(path: str, table: Table) -> bool:
+    """Such a file may hold notes in columns of its own, which the log cannot keep."""
+    return not _starts_with(path, table.header)
+
+
+def _starts_with(path: str, start: bytes) -> bool:
+    with files.open_binary(path) as file:
+        return file.read(len(start)) == start
