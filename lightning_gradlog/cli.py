@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .storage.run import Run
 
 _FOUND, _MISTAKE, _INTERRUPTED = 1, 2, 130
+_MISTAKES = (ValueError, OSError, ImportError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return int(options.command(options) or 0)
         except SystemExit as stop:  # argparse has printed the help or the version.
             return int(stop.code or 0)
-        except (ValueError, OSError, ImportError) as error:
+        except _MISTAKES as error:
             _complain("error", error)
             return _MISTAKE
         except KeyboardInterrupt:
@@ -106,9 +107,16 @@ def _compare(options: argparse.Namespace) -> None:
 
 def _open(path: str, filters: argparse.Namespace | None) -> "Run":
     from .report.filters import narrowed
+    from .storage.files import is_remote
     from .storage.reader import read
 
-    run = read(path)
+    try:
+        run = read(path)
+    except Exception as error:
+        # The clients of object stores have exceptions of their own, for missing credentials and the like.
+        if isinstance(error, _MISTAKES) or not is_remote(path):
+            raise
+        raise OSError(f"Cannot read {path}: {error}. Check the address and your credentials.") from error
     return narrowed(run, filters.include, filters.exclude, filters.kind, filters.steps) if filters else run
 
 

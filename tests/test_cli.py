@@ -4,7 +4,9 @@ import subprocess
 import sys
 from math import inf, nan
 
+import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from lightning_gradlog import __version__
 from lightning_gradlog.cli import main
@@ -169,6 +171,25 @@ def test_a_mistake_gives_one_line_and_exit_code_2(gradlog, tmp_path, command, ca
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert cause in err
     assert [path.name for path in tmp_path.iterdir()] == ["sick"]
+
+
+def test_a_log_is_read_from_a_url_and_exported_to_one(gradlog, tmp_path):
+    store, folder = fsspec.filesystem("memory"), f"/{tmp_path.name}"
+    store.put(str(tmp_path / "sick"), folder, recursive=True)
+    assert gradlog(f"export memory://{folder} -o memory://{folder}/wide.csv --steps 0")[0] == 0
+    assert store.cat(f"{folder}/wide.csv").endswith(b"\n0,1e-09,0.5,\n")
+    assert gradlog(f"export memory://{folder} -o memory://{folder}/gradients.csv")[0] == 2
+    store.rm(folder, recursive=True)
+
+
+def test_an_error_of_a_remote_store_is_one_line_too(gradlog, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("Unable to locate credentials")
+
+    monkeypatch.setattr(MemoryFileSystem, "isdir", refuse)
+    code, _, err = gradlog("show memory://runs")
+    assert (code, err.count("\n")) == (2, 1)
+    assert "Cannot read memory://runs: Unable to locate credentials" in err
 
 
 def test_version_returns_instead_of_exiting(gradlog):

@@ -68,7 +68,7 @@ def extent(run: Run, grids: dict[str, Grid]) -> str:
     steps = sampled_steps(grids)
     sentences = ["The log has no rows."]
     if steps:
-        tensors = counted(sum(len(grid.names) for grid in grids.values()), "tensor")
+        tensors = counted(len({name for grid in grids.values() for name in grid.names}), "tensor")
         span = f"{len(steps):,} steps from {steps[0]:,} to " if len(steps) > 1 else "step "
         sentences = [f"{tensors} ({', '.join(grids)}) at {span}{steps[-1]:,}."]
     if "grad" in grids and (skipped := len(grids["grad"].overflow_steps)):

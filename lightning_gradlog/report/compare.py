@@ -35,18 +35,19 @@ def compare(a: Run, b: Run, tolerance: float) -> Comparison:
     """Rows differ if their status does, or their RMS or mean by more than `tolerance` times the RMS."""
     left, right = grids_of(a), grids_of(b)
     steps: set[int] = set()
-    layers, differences = 0, []
+    layers: set[str] = set()
+    differences = []
     for kind in (kind for kind in KINDS if kind in left and kind in right):
         one, other = _shared(left[kind], right[kind])
         both = (one.places >= 0) & (other.places >= 0)
         steps.update(one.steps[both.any(axis=1)].tolist())
-        layers += int(both.any(axis=0).sum())
+        layers.update(one.names[place] for place in np.flatnonzero(both.any(axis=0)))
         differences += _differences(one, other, both, tolerance)
     names = [dict.fromkeys(name for grid in grids.values() for name in grid.names) for grids in (left, right)]
     if not layers:
         raise ValueError(_why_nothing_is_shared(left, right))
     only = [name for name in names[0] if name not in names[1]], [n for n in names[1] if n not in names[0]]
-    return Comparison(sorted(steps), layers, differences, only)
+    return Comparison(sorted(steps), len(layers), differences, only)
 
 
 def _shared(one: Grid, other: Grid) -> tuple[Grid, Grid]:
@@ -103,13 +104,14 @@ def as_text(a: Run, b: Run, comparison: Comparison) -> str:
     if differences:
         step = min(difference.step for difference in differences)
         early = list(dict.fromkeys(one.name for one in differences if one.step == step))
+        differing = len({one.name for one in differences})
         before = steps.index(step)
         agreed = (
             f"They agree up to step {steps[before - 1]:,}." if before else "That is the first shared step."
         )
         lines = [
             f"The runs part at step {step:,}, in {listed(early)}. {agreed}",
-            f"Of {scope}, {len(differences):,} {'differs' if len(differences) == 1 else 'differ'}.",
+            f"Of {scope}, {differing:,} {'differs' if differing == 1 else 'differ'}.",
         ]
     lines += [f"Only in {label}: {listed(names)}." for label, names in zip("AB", only, strict=True) if names]
     kinds = dict.fromkeys(difference.kind for difference in differences)

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ..storage.schema import Floats
 from .depth import log_range
@@ -64,13 +63,12 @@ def heat_of(table: LayerTable, most_spans: int) -> Heat:
     largest = np.fmax.reduceat(rms.finite[shown], edges).T
     nonfinite = np.logical_or.reduceat(grid.has("nonfinite")[shown], edges).T
     no_grad = np.logical_or.reduceat(grid.has("no_grad")[shown], edges).T & np.isnan(largest) & ~nonfinite
-    return Heat(grid.steps[shown][edges], largest, nonfinite, no_grad, *decades(largest[table.backbone]))
+    return Heat(grid.steps[shown][edges], largest, nonfinite, no_grad, *_decades(table, largest))
 
 
-def decades(values: ArrayLike) -> tuple[int, int]:
-    """A range that one explosion cannot stretch, and wide enough for a healthy model to look even."""
-    array = np.asarray(values, dtype=float)
-    positive = array[array > 0]
-    if positive.size:
-        positive = np.percentile(positive, [1, 90], method="nearest")
-    return log_range(positive, _FEWEST_DECADES)
+def _decades(table: LayerTable, largest: Floats) -> tuple[int, int]:
+    """A range with room for every layer's usual size, which a late explosion cannot stretch."""
+    cells = largest[table.backbone]
+    positive = cells[cells > 0]
+    bulk = np.percentile(positive, [1, 90], method="nearest") if positive.size else positive
+    return log_range([*bulk, *table.backbone_medians], _FEWEST_DECADES)

@@ -53,6 +53,10 @@ class LayerTable(NamedTuple):
         return SUBJECTS[self.grid.kind]
 
     @property
+    def backbone_medians(self) -> list[float]:
+        return [median for place in self.backbone if (median := self.layers[place].median) is not None]
+
+    @property
     def has_ratios(self) -> bool:
         return any(layer.update_ratio is not None for layer in self.layers)
 

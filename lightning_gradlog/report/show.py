@@ -6,8 +6,8 @@ from typing import Any
 
 from ..storage.run import Run
 from . import account
+from .depth import log_range
 from .grid import grids_of
-from .heat import decades
 from .layers import Layer, LayerTable, layer_tables
 from .terminal import columns, figure, paragraph, printable
 from .theme import spelled
@@ -56,7 +56,7 @@ def _record(layer: Layer) -> dict[str, Any]:
 
 
 def _table(table: LayerTable) -> str:
-    low, high = decades([table.layers[place].median or 0 for place in table.backbone])
+    low, high = log_range(table.backbone_medians, fewest_decades=4)
     with_ratio = table.has_ratios
     titles = ["first", "median", "last", "largest", *["update/weight"] * with_ratio]
     rows = [[f"{table.subject} RMS", "status", *titles, "median (log)", ""]]

@@ -1,6 +1,7 @@
 """A log in memory."""
 
 import math
+import pickle
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from ..notices import closest, import_extra, listed
+from ..notices import LogError, closest, import_extra, listed
 from . import files
 from .files import Location
 from .schema import FINDING_COLUMNS, KINDS, PARAMETER_COLUMNS, PARAMETER_KINDS, ROWS, SCALARS, STATS
@@ -93,8 +94,12 @@ class Run:
 
         known: set[str] = set()
         for candidate in reversed(steps) if step is None else [step]:
-            with files.open_binary(self._location.tensor_path(candidate)) as file:
-                saved = torch.load(file, map_location="cpu", weights_only=True).get(kind, {})
+            path = self._location.tensor_path(candidate)
+            try:
+                with files.open_binary(path) as file:
+                    saved = torch.load(file, map_location="cpu", weights_only=True).get(kind, {})
+            except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
+                raise LogError(f"{path} is damaged. Ask for another step.") from error
             if name in saved:
                 return saved[name]
             known.update(saved)

@@ -160,3 +160,11 @@ def test_a_sparse_tensor_too_large_to_fill_in_is_refused(log, capsys):
     save_tensors(log, 0, grad={"w": huge})
     assert main(["export", str(log), "-o", str(log / "w.csv"), "--tensor", "w"]) == 2
     assert "too large with its zeros" in capsys.readouterr().err
+
+
+def test_a_damaged_tensor_file_is_named(log, capsys):
+    save_tensors(log, 0, grad={"w": torch.ones(3)})
+    path = log / "gradients.tensors" / "step_000000.pt"
+    path.write_bytes(path.read_bytes()[:100])
+    assert main(["export", str(log), "-o", str(log / "w.csv"), "--tensor", "w"]) == 2
+    assert "step_000000.pt is damaged" in capsys.readouterr().err

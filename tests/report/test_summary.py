@@ -1,8 +1,12 @@
 from math import inf, nan
 from statistics import median
 
+import openpyxl
 import pytest
+import torch
+from torch import nn
 
+from lightning_gradlog import GradientRecorder, GradlogWarning
 from tests.report.books import book_of, charts, layer_rows, points, values, words
 from tests.report.logs import AWKWARD_NAMES, CHECKS, deep_log, finding, parameter, row, rows, write_log
 
@@ -190,3 +194,28 @@ def test_long_names_keep_their_numbers_on_a_chart(tmp_path):
         "dec.lay.1.attention.query",
         "dec.lay.12.attention.query",
     ]
+
+
+def test_the_workbook_of_a_real_training_points_at_the_vanishing_layer(tmp_path):
+    torch.manual_seed(0)
+    hidden = [layer for _ in range(8) for layer in (nn.Linear(8, 8), nn.Sigmoid())]
+    model, inputs = nn.Sequential(*hidden, nn.Linear(8, 1)), torch.randn(16, 8)
+    recorder = GradientRecorder(model, dirpath=tmp_path, every_n_steps=10)
+
+    def train():
+        for _ in range(30):
+            model.zero_grad()
+            loss = (model(inputs) - 1).square().mean()
+            loss.backward()
+            recorder.step(loss=loss)
+
+    with pytest.warns(GradlogWarning, match="vanishing"), recorder:
+        train()
+    summary = openpyxl.load_workbook(tmp_path / "gradients.xlsx").active
+    rms = model[0].weight.grad.double().square().mean().sqrt().item()
+    assert summary["A2"].value == "Warning: vanishing"
+    assert figures(summary, ["Median RMS", "Finding"])["0.weight"] == [
+        pytest.approx(rms, 1e-5, 0),
+        "vanishing",
+    ]
+    assert len(charts(summary)) == 3

@@ -39,6 +39,8 @@ def test_sheets_follow_kinds_and_statistics_and_summary_opens_first(tmp_path):
 
 @pytest.mark.parametrize("engine", ["openpyxl", "calamine"])
 def test_data_sheet_holds_the_numbers_of_the_csv(tmp_path, engine):
+    if engine == "calamine":
+        pytest.importorskip("pandas", minversion="2.2")
     run = deep_log(tmp_path, layers=12, steps=30, decades=25)
     csv = pd.read_csv(run.path)
     expected = csv.pivot(index="global_step", columns="name", values="norm")[csv["name"].unique()]
