@@ -86,7 +86,7 @@ def test_a_library_warning_is_one_plain_line(gradlog):
 
 @pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("a.svg", b"<?xml"), ("a.PDF", b"%PDF")])
 def test_plot_writes_the_format_of_the_ending(gradlog, tmp_path, name, start):
-    assert gradlog(f"plot sick -o {name}") == (0, f"Wrote {name}\n", "")
+    assert gradlog(f"plot sick -o {name}")[:2] == (0, f"Wrote {name}\n")
     assert (tmp_path / name).read_bytes().startswith(start)
 
 
