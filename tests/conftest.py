@@ -1,0 +1,26 @@
+import logging
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+# The tests run side by side, and their models are too small to gain from threads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+
+
+@pytest.fixture(params=["numba", "torch"])
+def kernel(request, monkeypatch):
+    """Runs a test with each way of measuring."""
+    if request.param == "numba":
+        pytest.importorskip("numba")
+    monkeypatch.setenv("GRADLOG_KERNEL", request.param)
+    return request.param
