@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -167,5 +168,6 @@ def test_reading_imports_neither_torch_nor_lightning(tmp_path):
         "import sys, lightning_gradlog; lightning_gradlog.read(sys.argv[1]).wide('rms'); "
         "print([name for name in ('torch', 'lightning', 'pytorch_lightning') if name in sys.modules])"
     )
-    done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True, check=True)
+    command, root = [sys.executable, "-c", code, tmp_path], Path(__file__).resolve().parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, check=True)
     assert done.stdout.strip() == "[]"
