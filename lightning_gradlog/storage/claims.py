@@ -59,13 +59,17 @@ class Claim:
                 os.remove(lock.lock_file)
 
     def _create_meta(self, writer: str) -> bool:
-        """Creating a file that must not exist is atomic on local disks and on S3."""
+        """Creating a file that must not exist is atomic on S3, and on local disks if fsspec is left out."""
         content = json.dumps({"gradlog_format": FORMAT_VERSION, "writer": writer}).encode()
-        fs, folder = files.filesystem(self.location.folder)
+        fs, path = files.filesystem(self.location.path(".json"))
         if not files.is_object_store(fs):
-            fs.makedirs(folder, exist_ok=True)
+            fs.makedirs(files.filesystem(self.location.folder)[1], exist_ok=True)
         try:
-            fs.pipe_file(files.filesystem(self.location.path(".json"))[1], content, mode="create")
+            if files.is_remote(self.location.folder):
+                fs.pipe_file(path, content, mode="create")
+            else:
+                with open(path, "xb") as file:
+                    file.write(content)
         except FileExistsError:
             return False
         except OSError:  # Older s3fs has another error for the same refusal.

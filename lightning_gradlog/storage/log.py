@@ -168,13 +168,20 @@ class Log:
         self, state: Mapping[str, Any], folders: list[str]
     ) -> tuple[Location, dict[str, Any]] | None:
         saved = Location(state["folder"], state["stem"])
-        old = resume.find_log(saved, self._lineage[0]["id"], folders)
+        try:
+            old = resume.find_log(saved, self._lineage[0]["id"], folders)
+        except LogError as error:
+            self._warn_unreadable(error)
+            return None
         if old is None:
             warn(
                 f"The log of this checkpoint, {saved.path(ROWS.suffix)}, is gone, so the new log starts at "
                 f"step {self._lineage[-1]['start']}. To keep the history, put its files in {folders[0]}."
             )
         return old
+
+    def _warn_unreadable(self, error: LogError) -> None:
+        warn(f"{error} That log is left as it is, and a new one starts at step {self._lineage[-1]['start']}.")
 
     def _carry_over(self, old: Location, meta: dict[str, Any], step: int) -> bool:
         try:
@@ -183,7 +190,7 @@ class Log:
                 for table in TABLES
             ]
         except LogError as error:
-            warn(f"{error} That log is left as it is, and a new one starts at step {step}.")
+            self._warn_unreadable(error)
             return False
         resume.carry_tensors(old, self.location, meta, self._lineage)
         if last_steps[0] < self._last_step < step:

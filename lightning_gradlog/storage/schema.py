@@ -72,8 +72,9 @@ class Rows(NamedTuple):
 
 
 # What a spreadsheet or pandas would take for a formula, a number, a date, a truth value or a gap.
+# A `?` is escaped too, so that a bare one shows where a legacy code page has lost a character.
 _NOT_PLAIN_TEXT = re.compile(
-    r"""^[=+\-@'\#\s] | \s$ | [\x00-\x1f\x7f\x85\u2028\u2029]
+    r"""^[=+\-@'\#\s] | \s$ | [?\ufffd\x00-\x1f\x7f\x85\u2028\u2029]
     | ^[\d\s.,:/%$()+-]* (\d\.?e[+-]?\d+)? $
     | ^(na|n/a|<na>|nan|null|none|inf|infinity|true|false|1\.\#ind|1\.\#qnan)$
     | ^(\d+[\s./-]?)? (jan|feb|mar|apr|may|jun|jul|aug|sept?|oct|nov|dec) ([\s./-]?\d+)? $""",
@@ -85,7 +86,9 @@ def escape_name(name: str) -> str:
     """Mark a name as text with an apostrophe where it needs one, and keep it on one line."""
     if not _NOT_PLAIN_TEXT.search(name):
         return name
-    return "'" + re.sub(r"[\\\x00-\x1f\x7f\x85\u2028\u2029]|\s$", lambda m: f"\\u{ord(m[0]):04x}", name)
+    return "'" + re.sub(
+        r"[?\ufffd\\\x00-\x1f\x7f\x85\u2028\u2029]|\s$", lambda m: f"\\u{ord(m[0]):04x}", name
+    )
 
 
 def unescape_name(cell: str) -> str:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 import pandas as pd
 
+from ..notices import warn
 from . import files
 from .resaved import parse_resaved
 from .schema import KINDS, ROWS, SCALARS, STATS, STATUSES, Table, unescape_name
@@ -17,6 +19,7 @@ T = TypeVar("T")
 
 _CHUNK_ROWS = 100_000
 _LONGEST_LINE = 1 << 16
+_DAMAGED_NAME = re.compile(r"^$|^\s|\s$|[?\ufffd]")
 
 
 class _NotAsWritten(Exception):
@@ -76,6 +79,12 @@ class Source:
         else:
             whole = False
         whole = whole or tail.decode(errors="replace") == self.last_line
+        is_unvouched = self.size is None and self.last_line is None
+        if not whole and is_unvouched and tail.count(b",") >= len(self.table.dtypes) - 1:
+            warn(
+                f"The last line of {self.path} has no line break, so it may be cut short and is left out. "
+                "If it is whole, end it with a line break."
+            )
         return size - len(tail), tail + b"\n" if whole else b""
 
 
@@ -101,7 +110,7 @@ def _parse(table: Table, stream: BinaryIO) -> Iterator[pd.DataFrame]:
             chunksize=_CHUNK_ROWS,
         ) as chunks:
             for chunk in chunks:
-                if not isinstance(chunk.index, pd.RangeIndex) or (table is ROWS and not _is_sound(chunk)):
+                if not _has_sound_labels(chunk) or (table is ROWS and not _is_sound(chunk)):
                     raise _NotAsWritten
                 yield chunk.assign(
                     **{column: _as_text(chunk[column]) for column in texts},
@@ -109,6 +118,17 @@ def _parse(table: Table, stream: BinaryIO) -> Iterator[pd.DataFrame]:
                 )
     except (ValueError, OverflowError) as error:
         raise _NotAsWritten from error
+
+
+def _has_sound_labels(chunk: pd.DataFrame) -> bool:
+    """pandas takes the extra cells of a long line for an index. The other signs are a spreadsheet's."""
+    return (
+        isinstance(chunk.index, pd.RangeIndex)
+        and all(
+            chunk[column].min() >= 0 for column in ("global_step", "numel") if column in chunk and len(chunk)
+        )
+        and not any(_DAMAGED_NAME.search(cell) for cell in chunk["name"].cat.categories)
+    )
 
 
 def _is_sound(chunk: pd.DataFrame) -> bool:
@@ -140,6 +160,9 @@ class _Spliced(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         data = self._file.read(min(len(buffer), self._left)) if self._left else b""
         self._left -= len(data)
+        # We write a small e. A capital one is a spreadsheet's, which may have rounded a count.
+        if b"E" in data and b"E+" in data:
+            raise _NotAsWritten
         data = data or self._extra.read(len(buffer))
         buffer[: len(data)] = data
         return len(data)

@@ -132,6 +132,7 @@ def test_what_is_not_a_log_is_refused_with_the_cause(tmp_path, name, error, mess
     ],
     ids=["rows", "scalars"],
 )
+@pytest.mark.filterwarnings("ignore:The last line of")
 def test_a_last_line_torn_at_any_byte_is_not_read(tmp_path, table, line, between):
     write_log(tmp_path)
     path = tmp_path / f"gradients{table.suffix}"

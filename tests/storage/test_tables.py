@@ -1,0 +1,38 @@
+"""Files that keep the log's own header and commas, and so start out on the quick path."""
+
+from pathlib import Path
+
+import pytest
+
+from lightning_gradlog import GradlogWarning, read
+from lightning_gradlog.storage.schema import ROWS, SCALARS, row_line
+
+STATS = [0.5] * 9 + [0]
+
+
+def write(*lines, scalars=""):
+    Path("log.csv").write_bytes(ROWS.header + "".join(lines).encode())
+    Path("log.scalars.csv").write_bytes(SCALARS.header + scalars.encode())
+    return "log.csv"
+
+
+def test_a_last_scalar_that_may_be_cut_short_is_left_out_with_a_warning():
+    with pytest.warns(GradlogWarning, match="no line break"):
+        run = read(write(scalars="0,0,loss,0.25\n1,0,loss,0.12"))
+    assert run.scalars["loss"].to_dict() == {0: 0.25}
+
+
+def test_a_count_that_a_spreadsheet_has_rounded_is_reported():
+    with pytest.warns(GradlogWarning, match="rounded for 'w'"):
+        read(write(row_line(0, 0, "grad", "w", "ok", 7, STATS).replace(",7,", ",1.23E+08,")))
+
+
+def test_a_negative_count_is_refused():
+    with pytest.raises(ValueError, match="line 2"):
+        read(write(row_line(0, 0, "grad", "w", "ok", -4, STATS)))
+
+
+def test_characters_lost_to_a_code_page_are_told_from_a_question_mark_in_a_name():
+    assert read(write(row_line(0, 0, "grad", "ok?", "ok", 7, STATS))).frame["name"].tolist() == ["ok?"]
+    with pytest.warns(GradlogWarning, match=r"\?\?\.weight"):
+        read(write(row_line(0, 0, "grad", "层一.weight", "ok", 7, STATS).replace("层一", "??")))
