@@ -180,7 +180,12 @@ def test_it_works_from_a_lightning_cli_file(monkeypatch):
           accelerator: cpu
           callbacks:
             - class_path: lightning_gradlog.GradientMonitor
-              init_args: {include: ["fc1", "type:Linear"], exclude: "re:bias$", every_n_steps: 2, dirpath: out, stats: rms}
+              init_args:
+                include: [fc1, "type:Linear"]
+                exclude: "re:bias$"
+                every_n_steps: 2
+                dirpath: out
+                stats: rms
             - class_path: lightning_gradlog.GradientMonitor
               init_args: {include: "*.fc2.bias", name: second, track: [grad, weight]}
             - class_path: lightning_gradlog.GradientNoise
