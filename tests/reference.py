@@ -104,6 +104,34 @@ def plain_loop(net, windows, optimizer=None, loss=mse, divisor=None, before_upda
     return log
 
 
+def by_hand(net, windows, forward, scale=1):
+    """`forward(net, batch, call)` runs each layer as `call(name, x)`, and changes nothing in place."""
+    log, optimizer = (
+        defaultdict(lambda: defaultdict(lambda: defaultdict(list))),
+        torch.optim.SGD(net.parameters(), 0.1),
+    )
+    for step, window in enumerate(windows):
+        optimizer.zero_grad()
+        outputs = []
+
+        def call(name, x, step=step, outputs=outputs):
+            y = net.get_submodule(name)(x)
+            y.retain_grad()
+            outputs.append((f"net.{name}", y))
+            log["input"][step][f"net.{name}"].append(x)
+            log["output"][step][f"net.{name}"].append(y)
+            return y
+
+        for batch in window:
+            (forward(net, batch, call) / len(window) * scale).backward()
+        for name, y in outputs:
+            log["output_grad"][step][name].append(y.grad.double() / scale)
+        for parameter in net.parameters():
+            parameter.grad /= scale
+        optimizer.step()
+    return log
+
+
 def singly(batches):
     return [[batch] for batch in batches]
 

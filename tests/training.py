@@ -125,6 +125,6 @@ def finish(process, timeout=240, code=0):
     try:
         output = process.communicate(timeout=timeout)[0]
     finally:
-        process.kill()
+        process.terminate()  # Unlike a kill, this lets a launcher end its workers.
     assert code in (None, process.returncode), output
     return output

@@ -64,5 +64,5 @@ def test_lazy_meta_and_absent_parameters_have_a_table_too():
 
 
 def test_swapped_arguments_are_refused(model):
-    with pytest.raises(TypeError, match="`model` must be an nn.Module, not SGD"):
+    with pytest.raises(TypeError, match=r"`model` must be an nn.Module, not SGD"):
         parameter_table(torch.optim.SGD(model.parameters(), 0.1), model)

@@ -153,9 +153,12 @@ def test_an_adversarial_gradient_is_not_taken_for_the_training_one():
 
 def test_a_forgotten_zero_grad_is_found():
     net = mlp()
-    with pytest.warns(GradlogWarning, match="stale_grad"), recorder(net, every_n_steps=50) as log:
-        for batch in batches(5):
+    with recorder(net, every_n_steps=50) as log:
+        for batch in batches(3):
             mse(net, batch).backward()
+            log.step()
+        mse(net, batch).backward()
+        with pytest.warns(GradlogWarning, match="stale_grad"):
             log.step()
     assert log.run.findings[["rule", "first_step"]].to_numpy().tolist() == [["stale_grad", 1]]
 

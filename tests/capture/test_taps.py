@@ -3,7 +3,7 @@
 import copy
 import gc
 import weakref
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,35 +14,10 @@ from torch.nn import functional as F
 from torch.utils import checkpoint as checkpointing
 
 from lightning_gradlog import GradlogWarning, watch
-from tests.reference import assert_rows, every, in_windows, mse, singly
-from tests.training import Gan, Module, batches, fit, mlp, monitor, scaled, seeded, sgd
+from tests.reference import assert_rows, by_hand, every, in_windows, mse, singly
+from tests.training import Gan, Module, batches, fit, mlp, monitor, scaled, seeded
 
 KINDS = ("input", "output", "output_grad")
-
-
-def by_hand(net, windows, forward, scale=1):
-    """`forward(net, batch, call)` runs each layer as `call(name, x)`, and changes nothing in place."""
-    log, optimizer = defaultdict(lambda: defaultdict(lambda: defaultdict(list))), sgd(net)
-    for step, window in enumerate(windows):
-        optimizer.zero_grad()
-        outputs = []
-
-        def call(name, x, step=step, outputs=outputs):
-            y = net.get_submodule(name)(x)
-            y.retain_grad()
-            outputs.append((f"net.{name}", y))
-            log["input"][step][f"net.{name}"].append(x)
-            log["output"][step][f"net.{name}"].append(y)
-            return y
-
-        for batch in window:
-            (forward(net, batch, call) / len(window) * scale).backward()
-        for name, y in outputs:
-            log["output_grad"][step][name].append(y.grad.double() / scale)
-        for parameter in net.parameters():
-            parameter.grad /= scale
-        optimizer.step()
-    return log
 
 
 def chain(net, batch, call):

@@ -1,0 +1,359 @@
+"""What the ranks run: python -m torch.distributed.run ... -m tests.distributed.scenarios NAME...
+
+Each scenario logs into a folder of its name. Several share one launch, since starting ranks is slow.
+"""
+
+import json
+import os
+import shutil
+import sys
+import warnings
+from collections import Counter
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_gradlog import GradientNoise, GradientRecorder, NonFiniteError, parameter_table, watch
+from lightning_gradlog.capture.session import Session
+from lightning_gradlog.storage.schema import KINDS
+from tests.reference import in_windows, mse
+from tests.training import At, Module, batches, fit, monitor, scaled, sgd
+
+LAYERS = ("fc1", "act", "fc2", "norm", "head")
+DATA = batches(6, (8, 4, 4))
+EVERYTHING = {"track": KINDS, "every_n_steps": 2, "save_tensors": ["gain", "fc1", "norm"]}
+
+
+class Net(nn.Module):
+    """`head` shards unevenly, and `gain` leaves all ranks but one with an empty shard."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.gain = nn.Parameter(torch.tensor([1.5]))
+        self.fc1, self.act, self.fc2 = nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 6)
+        self.norm, self.head = nn.LayerNorm(6), nn.Linear(6, 3)
+
+    def forward(self, x):
+        for name in LAYERS:
+            x = getattr(self, name)(x)
+        return x * self.gain
+
+
+def share(batch, rank=None, ranks=None):
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if ranks is None else (rank, ranks)
+    return [tensor.chunk(ranks)[rank] for tensor in batch]
+
+
+def own_loss(net, batch):
+    return mse(net, share(batch))
+
+
+def shard(net, mesh):
+    for module in (net.fc1, net.fc2, net):
+        fully_shard(module, mesh=mesh)
+
+
+class Validated(Module):
+    """A forward without a backward leaves sharded models in another state."""
+
+    def validation_step(self, batch):
+        self.loss(self.net, batch)
+
+
+class Meshed(Validated):
+    def configure_model(self):
+        data, tensor = self.device_mesh["data_parallel"], self.device_mesh["tensor_parallel"]
+        if tensor.size() > 1:
+            plan = {
+                "fc1": ColwiseParallel(),
+                "fc2": RowwiseParallel(output_layouts=Shard(1)),
+                "norm": SequenceParallel(),  # Its gradients are Partial.
+                "head": ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
+            }
+            parallelize_module(self.net, tensor, plan)
+        if data.size() > 1:
+            shard(self.net, data)
+        self.loss = lambda net, batch: mse(net, share(batch, data.get_local_rank(), data.size()))
+
+
+class CpuFSDP(FSDPStrategy):
+    """The stock strategy refuses a CPU."""
+
+    def _setup_model(self, model):
+        options = {"sharding_strategy": self.sharding_strategy, "device_id": torch.device("cpu")}
+        return FullyShardedDataParallel(model, **options, **self.kwargs)
+
+
+def on_ranks(module, *callbacks, strategy="ddp", data=DATA, nodes=1, **options):
+    devices = int(os.environ["LOCAL_WORLD_SIZE"])
+    options = {"use_distributed_sampler": False, "accumulate_grad_batches": 2} | options
+    return fit(module, data, *callbacks, strategy=strategy, devices=devices, num_nodes=nodes, **options)
+
+
+def leave(name, value):
+    Path(f"{name}.rank{dist.get_rank()}.json").write_text(json.dumps(value))
+
+
+def ddp(name, **options):
+    on_ranks(Validated(Net(), own_loss), monitor(dirpath=name, **EVERYTHING), **options)
+
+
+def ddp_scaled(name):
+    """The scaler without autocast, which would round each rank's share differently."""
+    plugin = scaled(init_scale=1024)
+    plugin.autocast_context_manager = partial(torch.autocast, "cpu", enabled=False)
+    ddp(name, plugins=plugin)
+
+
+def fsdp(name, sharding, **options):
+    if sharding == "HYBRID_SHARD":
+        options["device_mesh"] = init_device_mesh("cpu", (2, 2))
+    strategy = CpuFSDP(sharding_strategy=sharding, auto_wrap_policy={nn.Linear}, **options)
+    ddp(name, strategy=strategy, validation=DATA[:1])
+
+
+def meshed(name, data, tensor):
+    strategy = ModelParallelStrategy(data_parallel_size=data, tensor_parallel_size=tensor)
+    on_ranks(Meshed(Net()), monitor(dirpath=name, **EVERYTHING), strategy=strategy, validation=DATA[:1])
+
+
+def plain(name, wrapper):
+    net = Net()
+    model = nn.parallel.DistributedDataParallel(net) if wrapper == "ddp" else net
+    if wrapper == "fsdp2":
+        shard(net, init_device_mesh("cpu", (dist.get_world_size(),)))
+    optimizer = sgd(model)
+    with GradientRecorder(model, dirpath=name, optimizer=optimizer, excel=False, **EVERYTHING) as recorder:
+        for window in in_windows(DATA, 2):
+            optimizer.zero_grad()
+            total = 0
+            for batch in window:
+                (loss := own_loss(model, batch) / 2).backward()
+                total += loss.detach()
+            recorder.step(loss=total)
+            optimizer.step()
+    leave(name, parameter_table(model)["grad_rms"].tolist())
+
+
+class Lopsided(nn.Module):
+    """Rank 1 alone uses `rare` and calls `watch`. Nobody uses `idle`."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.common, self.rare, self.idle = nn.Linear(4, 3), nn.Linear(3, 3), nn.Linear(1, 1)
+
+    def forward(self, x, rank):
+        y = self.common(x)
+        return watch("seen", self.rare(y)) if rank == 1 else y
+
+
+def lopsided(name):
+    def loss(net, batch):
+        return mse(partial(net, rank=dist.get_rank()), share(batch))
+
+    watcher = monitor(dirpath=name, track=("grad", "output", "output_grad"))
+    on_ranks(Module(Lopsided(), loss), watcher, strategy=DDPStrategy(find_unused_parameters=True))
+
+
+def poisoned():
+    """From the third step on, the share of the last rank alone has a NaN."""
+    data = [[tensor.clone() for tensor in batch] for batch in DATA]
+    data[4][0][-1] = torch.nan
+    return data
+
+
+def nan(name, sharded, on_nonfinite):
+    module = Meshed(Net()) if sharded else Module(Net(), own_loss)
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1) if sharded else "ddp"
+    watcher = monitor(dirpath=name, every_n_steps=50, track=KINDS, on_nonfinite=on_nonfinite)
+    try:
+        on_ranks(module, watcher, data=poisoned(), strategy=strategy)
+        leave(name, "finished")
+    except NonFiniteError:
+        leave(name, "raised")
+
+
+def unwritable(name):
+    Path("file").touch()
+    try:
+        on_ranks(Module(Net(), own_loss), monitor(dirpath="file/log"))
+    except OSError as error:
+        leave(name, str(error))
+
+
+def blocked_later(name):
+    def block(trainer):
+        if trainer.is_global_zero and Path(name).is_dir():
+            shutil.rmtree(name)
+            Path(name).touch()
+
+    on_ranks(Module(Net(), own_loss), monitor(dirpath=name, name=name, **EVERYTHING), At(1, block))
+    leave(name, "finished")
+
+
+def flattened(name):
+    try:
+        fsdp(name, "FULL_SHARD", use_orig_params=False)
+    except ValueError as error:
+        leave(name, str(error))
+
+
+def noise(name, target, sharded=False):
+    net = nn.Linear(1, 20_000, bias=False)
+    nn.init.zeros_(net.weight)
+
+    class Noisy(Module):
+        def configure_model(self):
+            if sharded:
+                fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    module = Noisy(
+        net, lambda n, _: 0 * n(torch.ones(1, 1)).sum(), lambda n: torch.optim.SGD(n.parameters(), 1)
+    )
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1) if sharded else "ddp"
+    on_ranks(module, GradientNoise(std=0.5, target=target), data=DATA[:2], strategy=strategy)
+    leave(name, (net.weight.to_local() if sharded else net.weight).flatten().tolist())
+
+
+class Collectives(TorchDispatchMode):
+    """Counts the collectives that run inside a session's methods, and their largest tensor, by step."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts, self.largest, self.step = Counter(), 0, None
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if "c10d" in function.namespace and "wait" not in function.name():
+            self.counts[self.step] += 1
+            self.largest = max(
+                [
+                    self.largest,
+                    *(t.numel() for t in torch.utils._pytree.tree_leaves(args) if torch.is_tensor(t)),
+                ]
+            )
+        return function(*args, **kwargs or {})
+
+    @contextmanager
+    def watching(self):
+        originals = {name: getattr(Session, name) for name in ("read", "commit", "settle", "before_backward")}
+        depth = []
+
+        def counted(method):
+            def run(session, *args, **kwargs):
+                if depth:
+                    return method(session, *args, **kwargs)
+                self.step = session.schedule.step - (method.__name__ == "settle")
+                depth.append(1)
+                with self:
+                    result = method(session, *args, **kwargs)
+                depth.pop()
+                return result
+
+            return run
+
+        for name, method in originals.items():
+            setattr(Session, name, counted(method))
+        yield self
+        for name, method in originals.items():
+            setattr(Session, name, method)
+
+
+def traffic(name):
+    found = {}
+    for sharded in (False, True):
+        for track in (("grad",), KINDS):
+            for depth in (2, 20):
+                net = nn.Sequential(
+                    nn.Linear(4, 64), *(nn.Linear(64, 64) for _ in range(depth)), nn.Linear(64, 3)
+                )
+
+                class Deep(Module):
+                    def configure_model(self, sharded=sharded):
+                        if sharded:
+                            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+                strategy = (
+                    ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1) if sharded else "ddp"
+                )
+                with Collectives().watching() as seen:
+                    on_ranks(
+                        Deep(net, own_loss),
+                        monitor(dirpath=name, every_n_steps=2, track=track),
+                        strategy=strategy,
+                    )
+                found[f"{sharded} {len(track)} {depth}"] = {
+                    "guard": seen.counts[1],
+                    "sample": seen.counts[2],
+                    "largest": seen.largest,
+                }
+    leave(name, found)
+
+
+def dying(name):
+    ddp_options = {"dirpath": name, "every_n_steps": 1}
+    on_ranks(
+        Module(Net(), own_loss), monitor(**ddp_options), At(2, lambda trainer: 1 / (1 - trainer.global_rank))
+    )
+
+
+def two_nodes(name):
+    """Each node has a working folder of its own. Only the checkpoint is in a shared one."""
+    saver = ModelCheckpoint("../checkpoints", "{step}", save_top_k=-1)
+    options = {"nodes": 2, "enable_checkpointing": True}
+    on_ranks(Module(Net(), own_loss), monitor(**EVERYTHING), saver, max_epochs=2, max_steps=5, **options)
+    on_ranks(
+        Module(Net(), own_loss),
+        monitor(**EVERYTHING),
+        ckpt_path="../checkpoints/step=3.ckpt",
+        max_epochs=2,
+        nodes=2,
+    )
+
+
+SCENARIOS = {
+    "ddp": ddp,
+    "ddp_scaled": ddp_scaled,
+    "fsdp_full_shard": partial(fsdp, sharding="FULL_SHARD"),
+    "fsdp_shard_grad_op": partial(fsdp, sharding="SHARD_GRAD_OP"),
+    "fsdp_no_shard": partial(fsdp, sharding="NO_SHARD"),
+    "fsdp_hybrid": partial(fsdp, sharding="HYBRID_SHARD"),
+    "fsdp2": partial(meshed, data=2, tensor=1),
+    "fsdp2_on_4": partial(meshed, data=4, tensor=1),
+    "tensor_parallel": partial(meshed, data=1, tensor=2),
+    "fsdp2_and_tensor_parallel": partial(meshed, data=2, tensor=2),
+    "plain_ddp": partial(plain, wrapper="ddp"),
+    "plain_fsdp2": partial(plain, wrapper="fsdp2"),
+    "noise_grad": partial(noise, target="grad"),
+    "noise_output_grad": partial(noise, target="output_grad"),
+    "noise_sharded": partial(noise, target="grad", sharded=True),
+    **{
+        f"nan_{layout}_{action}": partial(nan, sharded=layout == "sharded", on_nonfinite=action)
+        for layout in ("replicated", "sharded")
+        for action in ("warn", "raise")
+    },
+    **{f.__name__: f for f in (lopsided, unwritable, blocked_later, flattened, traffic, dying, two_nodes)},
+}
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    dist.init_process_group("gloo")
+    for scenario in sys.argv[1:]:
+        SCENARIOS[scenario](scenario)

@@ -1,0 +1,216 @@
+"""Real processes with gloo on loopback, against a single-process float64 loop over the global batch."""
+
+import json
+import os
+import socket
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch.nn import functional as F
+
+from lightning_gradlog import read
+from tests.distributed.scenarios import DATA, LAYERS, SCENARIOS, Lopsided, Net, share
+from tests.reference import assert_rows, by_hand, every, in_windows, mse, plain_loop, statistics
+from tests.training import finish, python
+
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="set up for Linux"),
+    pytest.mark.xdist_group("ranks"),
+]
+
+LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+ON_FOUR = ["fsdp_hybrid", "fsdp2_on_4", "fsdp2_and_tensor_parallel"]
+ON_TWO = [name for name in SCENARIOS if name not in (*ON_FOUR, "dying", "two_nodes")]
+WINDOWS = in_windows([[tensor.double() for tensor in batch] for batch in DATA], 2)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(folder, ranks, names, *options, port=None):
+    address = "--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port or free_port()}"
+    launcher = "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address, *options
+    return python(*launcher, "-m", "tests.distributed.scenarios", *names, cwd=folder, env=LOOPBACK)
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """A hang in any scenario runs into the time limit of `finish`."""
+    folder = tmp_path_factory.mktemp("ranks")
+    finish(torchrun(folder, 2, ON_TWO))
+    finish(torchrun(folder, 4, ON_FOUR))
+    return folder
+
+
+def left(folder, name):
+    return [json.loads((folder / f"{name}.rank{rank}.json").read_text()) for rank in (0, 1)]
+
+
+def forward(net, batch, call):
+    x = batch[0]
+    for name in LAYERS:
+        x = call(name, x)
+    return F.mse_loss(x * net.gain, batch[1])
+
+
+def single_process(windows=WINDOWS):
+    return plain_loop(Net().double(), windows) | by_hand(Net().double(), windows, forward)
+
+
+def assert_equals_single_process(run, windows=WINDOWS, prefix="net."):
+    expected, frame = single_process(windows), run.frame
+    frame = frame.assign(name="net." + frame["name"].str.removeprefix(prefix))
+    # Whether the model as a whole is called as a module depends on the wrapper; its layers always are.
+    frame = frame[~frame["name"].isin(["net.net", "net.(model)"])]
+    for kind in ("grad", "weight", "update", "input", "output", "output_grad"):
+        assert_rows(frame, every(2, expected[kind]), kind, rel=1e-4)
+    assert run.scalars["loss"].to_dict() == pytest.approx(every(2, expected["loss"]), rel=1e-4)
+    assert run.scalars["grad_norm"][2] == pytest.approx(
+        statistics([*expected["grad"][2].values()])["norm"], rel=1e-4
+    )
+    assert run.parameters["shape"].tolist() == [tuple(p.shape) for p in Net().parameters()]
+    assert run.findings.empty
+    return expected
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in SCENARIOS if name.startswith(("ddp", "fsdp", "tensor", "plain"))]
+)
+def test_every_kind_and_statistic_equals_the_single_process_log(results, name):
+    prefix = "" if name.startswith("plain") else "net."
+    assert [path.name for path in (results / name).glob("*.json")] == ["gradients.json"]
+    expected = assert_equals_single_process(run := read(results / name), prefix=prefix)
+    for kind in ("grad", "weight", "update"):
+        for layer in ("gain", "fc1.weight", "norm.bias"):
+            whole = run.tensor(prefix + layer, 2, kind).double()
+            torch.testing.assert_close(whole, expected[kind][2][f"net.{layer}"], rtol=1e-4, atol=1e-6)
+    for kind in ("input", "output_grad") if "tensor" not in name else ("input",):
+        saved, wanted = run.tensor(f"{prefix}fc1", 2, kind).double(), torch.cat(expected[kind][2]["net.fc1"])
+        torch.testing.assert_close(saved.sort(0)[0], wanted.sort(0)[0], rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["plain_ddp", "plain_fsdp2"])
+def test_the_parameter_table_has_whole_gradients_on_every_rank(results, name):
+    expected = [statistics(gradient)["rms"] for gradient in single_process()["grad"][2].values()]
+    assert left(results, name) == [pytest.approx(expected, rel=1e-4)] * 2
+
+
+def test_what_one_rank_alone_runs_or_watches_is_logged_and_unused_parameters_have_no_grad(results):
+    def loss(net, batch):
+        return sum(mse(partial(net, rank=rank), share(batch, rank, 2)) for rank in (0, 1)) / 2
+
+    frame = read(results / "lopsided").frame
+    assert_rows(frame, plain_loop(Lopsided().double(), WINDOWS, loss=loss)["grad"], rel=1e-4)
+    net = Lopsided().double()
+    rare = [net(share(batch, 1, 2)[0], 1) for batch in WINDOWS[0]]
+    outputs = {"net.common": [net.common(x) for x, _ in WINDOWS[0]], "net.rare": rare, "seen": rare}
+    assert_rows(frame.query("global_step == 0"), {0: outputs}, "output", rel=1e-4)
+
+
+@pytest.mark.parametrize("layout", ["replicated", "sharded"])
+@pytest.mark.parametrize(("action", "outcome"), [("warn", "finished"), ("raise", "raised")])
+def test_a_nan_on_one_rank_is_recorded_and_treated_alike_on_all(results, layout, action, outcome):
+    assert left(results, name := f"nan_{layout}_{action}") == [outcome] * 2
+    run = read(results / name)
+    assert run.findings[["rule", "first_step"]].to_numpy().tolist() == [["nonfinite", 2]]
+    assert run.wide("nonfinite")["net.fc1.weight"].to_dict() == {0: 0, 2: 32}
+
+
+def test_all_ranks_fail_before_the_first_step_if_rank_0_cannot_write(results):
+    assert all("Cannot write the gradient log" in message for message in left(results, "unwritable"))
+
+
+def test_all_ranks_train_on_if_rank_0_loses_its_folder(results):
+    assert left(results, "blocked_later") == ["finished"] * 2
+    assert_equals_single_process(read(results / "blocked_later-rescued.csv"))
+
+
+def test_fsdp_without_original_parameters_is_refused_on_all_ranks(results):
+    assert all("Pass use_orig_params=True" in message for message in left(results, "flattened"))
+    assert not (results / "flattened").exists()
+
+
+def test_collectives_do_not_grow_with_the_layers_and_carry_no_tensors(results):
+    traffic = left(results, "traffic")[0]
+    counts = {key: (seen["guard"], seen["sample"]) for key, seen in traffic.items()}
+    for depth in (2, 20):
+        assert counts[f"False 1 {depth}"] == counts[f"False 6 {depth}"] == (0, 3)
+        assert (counts[f"True 1 {depth}"], counts[f"True 6 {depth}"]) == ((1, 5), (1, 9))
+    assert max(seen["largest"] for seen in traffic.values()) < 64 * 64
+
+
+def test_noise_keeps_replicas_identical_and_has_its_size(results):
+    # On outputs, each of the 2 x 2 micro-batches adds noise of its own.
+    for name, std in (("noise_grad", 0.5), ("noise_output_grad", 0.5 * 4**0.5)):
+        first, second = left(results, name)
+        assert first == second
+        assert np.std(first) == pytest.approx(std, rel=0.02)
+    shards = left(results, "noise_sharded")
+    assert np.std(shards) == pytest.approx(0.5, rel=0.02)
+    assert abs(np.corrcoef(shards)[0, 1]) < 0.04
+
+
+def test_when_a_rank_raises_the_job_ends_and_the_rows_so_far_are_there():
+    process = torchrun(".", 2, ["dying"])
+    assert "ZeroDivisionError" in finish(process, timeout=120, code=1)
+    assert_rows(read("dying").frame, plain_loop(Net().double(), WINDOWS[:2])["grad"], rel=1e-4)
+
+
+def test_two_nodes_with_separate_folders_log_on_the_first_and_resume():
+    port, folders = free_port(), [Path("node0"), Path("node1")]
+    nodes = []
+    for rank, folder in enumerate(folders):
+        folder.mkdir()
+        nodes.append(torchrun(folder, 1, ["two_nodes"], "--nnodes=2", f"--node-rank={rank}", port=port))
+    for node in nodes:
+        finish(node)
+    assert_equals_single_process(read("node0/log"), WINDOWS * 2)
+    assert pd.read_csv("node0/log/gradients.superseded.csv")["global_step"].unique().tolist() == [4]
+    assert os.listdir("node1") == []
+
+
+SPAWNING = """
+import sys
+from lightning.pytorch.loggers import CSVLogger
+from tests.distributed.scenarios import *
+
+class FailOn(At):
+    def __init__(self, rank):
+        self.step, self.rank = 2, rank
+
+    def action(self, trainer):
+        return 1 / (self.rank - trainer.global_rank)
+
+if __name__ == "__main__":
+    strategy, *failing = sys.argv[1:]
+    for name, callbacks in [("whole", []), *((f"rank{rank}", [FailOn(int(rank))]) for rank in failing)]:
+        watcher = monitor(dirpath=None, excel=True, **EVERYTHING | ({"every_n_steps": 1} if callbacks else {}))
+        options = {"use_distributed_sampler": False, "accumulate_grad_batches": 2, "logger": CSVLogger(name)}
+        try:
+            fit(Module(Net(), own_loss), DATA, watcher, *callbacks, strategy=strategy, devices=2, **options)
+        except torch.multiprocessing.ProcessRaisedException:
+            assert callbacks
+        watcher.frame.to_pickle(f"{name}.pickle")
+"""
+
+
+@pytest.mark.parametrize(("strategy", "failing"), [("ddp_spawn", "1"), ("ddp_notebook", "01")])
+def test_the_parent_of_spawned_workers_has_the_frame_also_after_a_workers_exception(strategy, failing):
+    Path("spawning.py").write_text(SPAWNING)
+    finish(python("spawning.py", strategy, *failing, env=LOOPBACK | {"MASTER_PORT": str(free_port())}))
+    assert_equals_single_process(run := read("whole"))
+    pd.testing.assert_frame_equal(pd.read_pickle("whole.pickle"), run.frame)
+    for rank in failing:
+        assert_rows(
+            pd.read_pickle(f"rank{rank}.pickle"), plain_loop(Net().double(), WINDOWS[:2])["grad"], rel=1e-4
+        )
+        [workbook] = Path(f"rank{rank}").rglob("*.xlsx")
+        assert pd.read_excel(workbook, "grad rms", engine="calamine")["global_step"].tolist() == [0, 1]
