@@ -15,9 +15,11 @@ class NonFinite(Rule):
     id = "nonfinite"
     # A scaler halves its scale at each overflow. If that does not help, the scale is not the cause.
     LONGEST_STREAK, STREAK_WITHOUT_SCALING = 40, 3
+    # Growth since the first step that no healthy run comes near. LoRA reaches some hundreds.
+    DIVERGENCE = 1e4
 
     def initial_state(self) -> dict[str, Any]:
-        return {"streak": 0, "since": 0}
+        return {"streak": 0, "since": 0, "first_norm": 0.0, "last_norm": 0.0}
 
     def fires(self, seen: Observation) -> bool:
         if seen.scale is None or not seen.skipped:
@@ -33,8 +35,12 @@ class NonFinite(Rule):
             self.state["since"] = seen.step
         if fires and not self.state["found"]:
             self.report("error", *self.describe(seen))
+        if not (fires or seen.skipped):
+            self.state["first_norm"] = self.state["first_norm"] or seen.total_norm
+            self.state["last_norm"] = seen.total_norm
 
     def describe(self, seen: Observation) -> tuple[str, int, str]:
+        """The layer, the first step and the message."""
         bad = np.flatnonzero(seen.nonfinite & seen.has_grad)
         name = seen.layers.names[bad[-1]] if len(bad) else ""
         if seen.skipped:
@@ -52,25 +58,39 @@ class NonFinite(Rule):
         if len(bad):
             later = np.flatnonzero(seen.has_grad[bad[-1] + 1 :])
             what += f" Going backward, the first is {name!r}" + (
-                f", and the last finite one before it is {seen.layers.names[bad[-1] + 1 + later[0]]!r}."
+                f", and the last finite one is {seen.layers.names[bad[-1] + 1 + later[0]]!r}."
                 if len(later)
                 else "."
             )
+        return name, first_step, f"{what} {self._advice(seen)}"
+
+    def _advice(self, seen: Observation) -> str:
+        first, last = self.state["first_norm"], self.state["last_norm"]
+        is_finite = seen.loss is not None and math.isfinite(seen.loss)
+        loss = f"The loss was finite ({seen.loss:.3g})" if is_finite else f"The loss was already {seen.loss}"
+        if last > self.DIVERGENCE * first:
+            return ("" if seen.loss is None else f"{loss}. ") + (
+                f"The total norm had grown from {first:.1e} to {last:.1e}, so the training diverged: try a "
+                "lower learning rate, a warm-up or gradient clipping."
+            )
         if seen.loss is None:
-            advice = (
+            return (
                 "Check the batch and the learning rate; torch.autograd.detect_anomaly() names the operation."
             )
-        elif math.isfinite(seen.loss):
-            advice = (
-                f"The loss was finite ({seen.loss:.3g}), so it arose in the backward pass: look for a sqrt, "
-                "log, norm or division at zero after that layer, or use torch.autograd.detect_anomaly()."
+        if is_finite:
+            return (
+                f"{loss}, so it arose in the backward pass: look for a sqrt, log, norm or division at zero "
+                "there, or use torch.autograd.detect_anomaly()."
             )
-        else:
-            advice = (
-                f"The loss was already {seen.loss}, so it arose in the forward pass: check this batch for "
-                "NaN, and try a lower learning rate or gradient clipping."
+        if seen.skipped:
+            return (
+                f"{loss}, so it arose in the forward pass, where no scale helps: look for values past "
+                "float16's 65,504, or try bfloat16."
             )
-        return name, first_step, f"{what} {advice}"
+        return (
+            f"{loss}, so it arose in the forward pass: check this batch for NaN, and the model for a log or "
+            "division at zero, or try a lower learning rate."
+        )
 
 
 class Spike(Rule):

@@ -14,7 +14,7 @@ R = TypeVar("R", bound=Rule)
 RULES = (NonFinite, NoGrad, NotInOptimizer, StaleGrad, Vanishing, DeadUnits, ZeroGrad, Spike)
 SEVERITIES = ("error", "warning", "note")
 
-_SYMPTOMS = {"dead_units": ("zero_grad", "vanishing"), "stale_grad": ("spike",)}
+_SYMPTOMS = {"dead_units": ("zero_grad", "vanishing"), "vanishing": ("zero_grad",), "stale_grad": ("spike",)}
 _NEED_EVERY_STEP = (StaleGrad, Spike)
 _NEEDS = {
     "stale_grad": "needs 4 steps of an optimizer whose gradients can be watched",

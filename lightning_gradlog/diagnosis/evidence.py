@@ -1,7 +1,7 @@
 """What the rules are shown, and what they answer."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -100,6 +100,11 @@ class Rule:
     def initial_state(self) -> dict[str, Any]:
         return {}
 
+    @property
+    def severity(self) -> str | None:
+        """Of what has been reported, if anything."""
+        return self.state["found"][0][0] if self.state["found"] else None
+
     def observe(self, seen: Observation) -> None:
         raise NotImplementedError
 
@@ -108,6 +113,12 @@ class Rule:
 
     def report(self, severity: str, name: str, first_step: int, message: str) -> None:
         self.state["found"] = [[severity, name, first_step, message]]
+
+
+def prolonged(streaks: Mapping[str, Sequence[int]], names: Iterable[str], step: int) -> dict[str, list[int]]:
+    """Streaks as `[first step, length]`: those of `names` start or go on, and the others end."""
+    before = ((name, streaks.get(name, (step, 0))) for name in names)
+    return {name: [since, length + 1] for name, (since, length) in before}
 
 
 def as_modules(affected: Sequence[str], everything: Sequence[str]) -> list[str]:

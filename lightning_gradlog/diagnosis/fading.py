@@ -6,11 +6,15 @@ from typing import Any
 import numpy as np
 
 from ..notices import listed
-from .evidence import Observation, Rule, Units
+from .evidence import Observation, Rule, Units, prolonged
 
 
 class Vanishing(Rule):
-    """The first weight matrix gets far less gradient than the last. Model order stands in for depth."""
+    """The front of the model gets far less gradient than its last matrix. Model order stands in for depth.
+
+    The front reaches from the first matrix up to the third. One matrix is not enough: behind a gate that
+    starts near zero, as in LoRA or LayerScale, it gets next to nothing while the gate gets plenty.
+    """
 
     id = "vanishing"
     steps_needed = 20
@@ -22,55 +26,75 @@ class Vanishing(Rule):
     def observe(self, seen: Observation) -> None:
         if self.state["found"]:
             return
-        matrices = np.flatnonzero(seen.applied & seen.layers.is_matrix & ~seen.layers.is_lookup)
-        # Exact zeros have other causes, and a rule of their own.
-        if len(matrices) < 2 or not (seen.rms[matrices[0]] and seen.rms[matrices[-1]]):
+        # Exact zeros have a rule of their own. If they are an underflow, the layers after them show it.
+        rms = np.where(seen.applied, seen.rms, 0)
+        matrices = np.flatnonzero((rms > 0) & seen.layers.is_matrix & ~seen.layers.is_lookup)
+        if len(matrices) < 2:
             return
-        first, last = matrices[0], matrices[-1]
+        first, third, last = matrices[0], matrices[:3][-1], matrices[-1]
         self.state["steps"] += 1
-        recent = [
-            *self.state["recent"][1 - self.steps_needed :],
-            [seen.step, float(seen.rms[first] / seen.rms[last])],
-        ]
-        self.state["recent"] = recent
-        if len(recent) == self.steps_needed and (ratio := median(r for _, r in recent)) < self.RATIO:
+        ratios = [float(value / rms[last]) for value in (rms[first], rms[first:third].max())]
+        self.state["recent"] = [*self.state["recent"][1 - self.steps_needed :], [seen.step, *ratios]]
+        steps, of_first, of_front = zip(*self.state["recent"], strict=True)
+        if len(steps) == self.steps_needed and median(of_front) < self.RATIO:
             name = seen.layers.names[first]
-            since = next(int(step) for step, value in recent if value < self.RATIO)
+            since = next(step for step, ratio in zip(steps, of_front, strict=True) if ratio < self.RATIO)
             message = (
-                f"The gradient vanishes on its way back: {name!r} gets {ratio:.1e} times the gradient RMS of "
-                f"{seen.layers.names[last]!r} (median of steps {recent[0][0]} to {seen.step}; healthy is "
-                f"above {self.RATIO:.0e}). Try ReLU or GELU in place of sigmoid or tanh, an initialization "
-                "that suits them, normalization layers or residual connections."
+                f"The gradient vanishes on its way back: {name!r} gets {median(of_first):.1e} times the "
+                f"gradient RMS of {seen.layers.names[last]!r} (median of steps {steps[0]} to {seen.step}; "
+                f"healthy is above {self.RATIO:.0e}). Try ReLU or GELU in place of sigmoid or tanh, an "
+                "initialization that suits them, normalization layers or residual connections."
             )
             self.report("warning", name, since, message)
 
 
 class ZeroGrad(Rule):
-    """A matrix's gradient stays exactly zero while there is still something to learn."""
+    """A matrix's gradient stays exactly zero while there is still something to learn.
+
+    If gradient still reaches the first matrix, the zeros are on a side branch. That may be a routed expert
+    with no examples of late, so it is given longer, and is only a note if it has had a gradient before.
+    """
 
     id = "zero_grad"
     steps_needed = 20
+    PATIENCE_ON_A_BRANCH = 100
 
     def initial_state(self) -> dict[str, Any]:
         return {"streaks": {}}
 
     def observe(self, seen: Observation) -> None:
-        if self.state["found"] or seen.loss is None or not seen.layers.is_matrix.any():
+        matrices = seen.applied & seen.layers.is_matrix
+        if self.severity == "warning" or seen.loss is None or not matrices.any():
             return
         self.state["steps"] += 1
-        before = self.state["streaks"]
-        zero = seen.layers.named(seen.applied & seen.layers.is_matrix & (seen.rms == 0)) if seen.loss else []
-        streaks = {name: [before.get(name, [seen.step])[0], before.get(name, [0, 0])[1] + 1] for name in zero}
-        self.state["streaks"] = streaks
-        if stuck := [name for name, (_, steps) in streaks.items() if steps >= self.steps_needed]:
-            name, since = stuck[-1], streaks[stuck[-1]][0]
-            others = f" The same holds for {listed(reversed(stuck[:-1]), 2)} before it." if stuck[:-1] else ""
-            message = (
-                f"The gradient of {name!r} has been exactly zero from step {since} to step {seen.step}, "
-                f"while the loss is {seen.loss:.3g}.{others} Look there for dead ReLUs (track=('grad', "
-                "'output') finds them), weights that all start at zero, or a round, sign or clamp."
-            )
-            self.report("warning", name, since, message)
+        zero = seen.layers.named(matrices & (seen.rms == 0)) if seen.loss else []
+        self.state["streaks"] = streaks = prolonged(self.state["streaks"], zero, seen.step)
+        if self._stuck(self.steps_needed)[:1] == [seen.layers.names[matrices.argmax()]]:
+            self._report("warning", self._stuck(self.steps_needed), seen)
+        elif idle := self._stuck(self.PATIENCE_ON_A_BRANCH):
+            if always := [name for name in idle if streaks[name][1] == self.state["steps"]]:
+                self._report("warning", always, seen)
+            elif not self.severity:
+                self._report("note", idle, seen)
+
+    def _stuck(self, steps: int) -> list[str]:
+        return [name for name, (_, length) in self.state["streaks"].items() if length >= steps]
+
+    def _report(self, severity: str, names: list[str], seen: Observation) -> None:
+        *earlier, name = names
+        since = self.state["streaks"][name][0]
+        others = f" The same holds for {listed(reversed(earlier), 2)} before it." if earlier else ""
+        advice = (
+            "That is normal for an expert that no example is routed to; otherwise look there for dead ReLUs."
+            if severity == "note"
+            else "Look on either side of it for dead ReLUs (track=('grad', 'output') finds them), weights "
+            "that all start at zero, or a round, sign or clamp."
+        )
+        message = (
+            f"The gradient of {name!r} has been exactly zero from step {since} to step {seen.step}, "
+            f"while the loss is {seen.loss:.3g}.{others} {advice}"
+        )
+        self.report(severity, name, since, message)
 
 
 class DeadUnits(Rule):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..notices import counted, listed
-from .evidence import Finding, Layers, Mask, Observation, Rule, as_modules
+from .evidence import Finding, Layers, Mask, Observation, Rule, as_modules, prolonged
 
 
 class NoGrad(Rule):
@@ -19,40 +19,37 @@ class NoGrad(Rule):
     _reached: Mask
 
     def initial_state(self) -> dict[str, Any]:
-        return {"reached": [], "waiting": {}}
+        return {"reached": [], "waiting": {}, "overdue": [], "modules": []}
 
     def observe(self, seen: Observation) -> None:
         self.state["steps"] += 1
         if self._layers is not seen.layers:
             reached = set(self.state["reached"])
-            self._layers, self._reached = (
-                seen.layers,
-                np.array([n in reached for n in seen.layers.names], bool),
-            )
+            self._layers = seen.layers
+            self._reached = np.array([name in reached for name in seen.layers.names], bool)
         if self._reached.all() and not self.state["waiting"]:
             return
         self.state["reached"] += seen.layers.named(seen.has_grad & ~self._reached)
         self._reached |= seen.has_grad
-        waiting = self.state["waiting"]
-        self.state["waiting"] = {
-            name: [waiting.get(name, [seen.step])[0], waiting.get(name, [0, 0])[1] + 1]
-            for name in seen.layers.named(seen.trainable & seen.layers.in_optimizer & ~self._reached)
-        }
+        unreached = seen.layers.named(seen.trainable & seen.layers.in_optimizer & ~self._reached)
+        self.state["waiting"] = waiting = prolonged(self.state["waiting"], unreached, seen.step)
+        longest = max((length for _, length in waiting.values()), default=0)
+        overdue = [name for name, (_, length) in waiting.items() if length >= min(longest, self.PATIENCE)]
+        if overdue != self.state["overdue"]:  # Grouping names is too slow for every step.
+            self.state |= {"overdue": overdue, "modules": as_modules(overdue, seen.layers.names)}
 
     def findings(self, *, finished: bool) -> list[Finding]:
-        waiting = self.state["waiting"]
-        longest = max((steps for _, steps in waiting.values()), default=0)
-        if not longest or (longest < self.PATIENCE and not finished):
+        streaks, modules = [self.state["waiting"][n] for n in self.state["overdue"]], self.state["modules"]
+        steps = min((length for _, length in streaks), default=0)
+        if steps < (1 if finished else self.PATIENCE):
             return []
-        names = [name for name, (_, steps) in waiting.items() if steps >= min(longest, self.PATIENCE)]
-        modules = as_modules(names, self._layers.names if self._layers else list(waiting))
         message = (
-            f"No gradient has reached {listed(modules)} ({counted(len(names), 'trainable tensor')}) in "
-            f"{counted(min(waiting[name][1] for name in names), 'step')}. Look for a .detach(), a "
-            "torch.no_grad() or an unused layer on the way to the loss; if it should not learn, freeze it."
+            f"No gradient has reached {listed(modules)} ({counted(len(streaks), 'trainable tensor')}) in "
+            f"{counted(steps, 'step')}. Look for a .detach(), a torch.no_grad() or an unused layer on the "
+            "way to the loss; if it should not learn, freeze it."
         )
-        severity = "warning" if longest >= self.PATIENCE_AT_END else "note"
-        return [Finding(self.id, severity, modules[0], min(waiting[name][0] for name in names), message)]
+        severity = "warning" if steps >= self.PATIENCE_AT_END else "note"
+        return [Finding(self.id, severity, modules[0], min(since for since, _ in streaks), message)]
 
 
 class NotInOptimizer(Rule):
@@ -62,8 +59,7 @@ class NotInOptimizer(Rule):
 
     def observe(self, seen: Observation) -> None:
         self.state["steps"] += 1
-        found = self.state["found"]
-        if seen.layers.in_optimizer.all() or (found and found[0][0] == "warning"):
+        if seen.layers.in_optimizer.all() or self.severity == "warning":
             return
         left_out = seen.trainable & ~seen.layers.in_optimizer
         if (left_out & seen.has_grad).any():
@@ -74,7 +70,7 @@ class NotInOptimizer(Rule):
                 "freeze them with requires_grad_(False)."
             )
             self.report("warning", modules[0], seen.step, message)
-        elif left_out.any() and not found:
+        elif left_out.any() and not self.severity:
             modules = as_modules(seen.layers.named(left_out), seen.layers.names)
             message = (
                 f"No optimizer holds {listed(modules)}, and no gradient arrives there. That is right for a "
