@@ -69,7 +69,7 @@ class ZeroGrad(Rule):
         self.state["steps"] += 1
         zero = seen.layers.named(matrices & (seen.rms == 0)) if seen.loss else []
         self.state["streaks"] = streaks = prolonged(self.state["streaks"], zero, seen.step)
-        if self._stuck(self.steps_needed)[:1] == [seen.layers.names[matrices.argmax()]]:
+        if self._stuck(self.steps_needed)[:1] == [seen.layers.names[int(matrices.argmax())]]:
             self._report("warning", self._stuck(self.steps_needed), seen)
         elif idle := self._stuck(self.PATIENCE_ON_A_BRANCH):
             if always := [name for name in idle if streaks[name][1] == self.state["steps"]]:

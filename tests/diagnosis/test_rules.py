@@ -1,0 +1,186 @@
+"""Each rule on plain numbers, on both sides of its thresholds."""
+
+from math import factorial, inf, nan
+
+import pytest
+
+from lightning_gradlog.diagnosis.evidence import Units
+from tests.diagnosis.observations import everywhere, examined, found, message, step
+
+OK = step()
+
+
+def front(rms):
+    return step(dict.fromkeys(["a.weight", "a.bias", "b.weight"], rms))
+
+
+def relu(active, size=100, examples=8):
+    return step(units={"relu": [Units(size, active, examples)]})
+
+
+def overflow(scale, **more):
+    return everywhere(inf, scale=scale, skipped=True, **more)
+
+
+@pytest.mark.parametrize("bad", [nan, inf])
+def test_nonfinite_names_the_first_step_and_where_the_backward_went_bad(bad):
+    steps = [OK, OK, front(bad), everywhere(nan)]
+    assert found(steps) == [("nonfinite", "error", "b.weight", 2)]
+    assert "in 3 of 5 gradients" in message(steps)
+    assert "the last finite one is 'c.weight'" in message(steps)
+
+
+@pytest.mark.parametrize(
+    ("steps", "words"),
+    [
+        ([OK, everywhere(nan, loss=0.5)], "finite (0.5), so it arose in the backward pass"),
+        ([OK, everywhere(nan, loss=nan)], "already nan, so it arose in the forward pass: check this batch"),
+        ([OK, everywhere(nan, loss=None)], "Check the batch and the learning rate"),
+        ([OK, everywhere(9e3), everywhere(nan, loss=nan)], "check this batch"),
+        (
+            [OK, everywhere(2e4), everywhere(nan, loss=nan)],
+            "from 2.2e+00 to 4.5e+04, so the training diverged",
+        ),
+        ([overflow(1, loss=inf)] * 3, "try bfloat16"),
+    ],
+)
+def test_nonfinite_advice_follows_the_evidence(steps, words):
+    assert words in message(steps)
+
+
+@pytest.mark.parametrize(("scale", "limit"), [(1024, 40), (1, 3)])
+def test_overflows_are_an_error_only_when_they_persist(scale, limit):
+    nearly = [OK, *[overflow(scale)] * (limit - 1)]
+    assert found(nearly * 2) == []
+    assert found([*nearly, overflow(scale)]) == [("nonfinite", "error", "d.weight", 1)]
+
+
+def test_no_grad_waits_60_steps_and_names_whole_modules():
+    cut = step({"a.weight": None, "a.bias": None, "b.weight": None})
+    assert found([cut] * 59) == []
+    assert found([cut] * 60) == [("no_grad", "warning", "a", 0)]
+    assert "'a', 'b.weight' (3 trainable tensors) in 60 steps" in message([cut] * 60)
+
+
+@pytest.mark.parametrize(("steps", "severity"), [(9, "note"), (10, "warning")])
+def test_no_grad_does_not_wait_at_the_end_of_a_run(steps, severity):
+    assert found([step({"b.weight": None})] * steps, finished=True) == [("no_grad", severity, "b.weight", 0)]
+
+
+def test_one_gradient_clears_a_parameter_of_no_grad_for_good():
+    idle = [step({"b.weight": None})] * 70
+    assert found([*idle, OK, *idle], finished=True) == []
+
+
+def test_no_grad_counts_from_the_step_of_thawing():
+    frozen, thawed = step({"b.weight": None}, frozen=["b.weight"]), step({"b.weight": None})
+    assert found([frozen] * 100, finished=True) == []
+    assert found([frozen] * 100 + [thawed] * 60) == [("no_grad", "warning", "b.weight", 100)]
+
+
+@pytest.mark.parametrize(("rms", "severity"), [(1, "warning"), (None, "note")])
+def test_a_parameter_in_no_optimizer_is_a_warning_only_if_gradient_reaches_it(rms, severity):
+    steps = [step({"b.weight": rms}, left_out=["b.weight"])] * 70
+    assert found(steps) == [("not_in_optimizer", severity, "b.weight", 0)]
+
+
+def test_a_frozen_parameter_needs_no_optimizer():
+    assert found([step(frozen=["b.weight"], left_out=["b.weight"])]) == []
+
+
+def test_stale_grad_takes_three_steps_running():
+    stale, cleared = step(leftover=True), step(leftover=False)
+    assert found([stale, stale, cleared] * 5) == []
+    assert found([stale, cleared, stale, stale, stale]) == [("stale_grad", "warning", "a.weight", 2)]
+
+
+def test_vanishing_takes_20_steps_under_a_thousandth():
+    assert found([front(1.1e-3)] * 40) == []
+    assert found([front(0.9e-3)] * 19) == []
+    assert found([front(0.9e-3)] * 20) == [("vanishing", "warning", "a.weight", 0)]
+    assert "'a.weight' gets 9.0e-04 times the gradient RMS of 'd.weight'" in message([front(0.9e-3)] * 20)
+
+
+def test_vanishing_goes_by_the_median():
+    assert found([OK] * 20 + [front(1e-9)] * 9 + [OK] * 20) == []
+    assert found([OK] * 20 + [front(1e-9)] * 11) == [("vanishing", "warning", "a.weight", 20)]
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        everywhere(1e-12),
+        step({"a.bias": 1e-10}),
+        step({"c.weight": 1e-6}),
+        step({"a.weight": 1e-6, "a.bias": 1e-6}),
+        step(only={"embedding.weight": 1e-6, "a.weight": 1}),
+    ],
+    ids=["converged", "bias before a norm", "one small layer", "gated first layer", "embedding"],
+)
+def test_small_gradients_are_not_always_vanishing(odd):
+    assert found([odd] * 40) == []
+
+
+def test_a_gradient_that_underflows_to_zero_is_vanishing_and_nothing_else():
+    faded = step({"a.weight": 0, "a.bias": 0, "b.weight": 1e-40, "c.weight": 1e-20})
+    assert found([faded] * 40) == [("vanishing", "warning", "b.weight", 0)]
+
+
+def test_zero_grad_takes_20_steps_running_and_names_the_last_silent_matrix():
+    assert found([*[front(0)] * 19, OK] * 2) == []
+    assert found([OK] + [front(0)] * 20) == [("zero_grad", "warning", "b.weight", 1)]
+
+
+def test_zero_grad_waits_100_steps_on_a_side_branch():
+    idle = step({"c.weight": 0})
+    assert found([idle] * 99) == []
+    assert found([idle] * 100) == [("zero_grad", "warning", "c.weight", 0)]
+
+
+def test_a_side_branch_that_falls_idle_is_a_note_which_gives_way_to_a_warning():
+    steps = [OK] + [step({"c.weight": 0})] * 150
+    assert found(steps) == [("zero_grad", "note", "c.weight", 1)]
+    assert found(steps + [front(0)] * 20) == [("zero_grad", "warning", "b.weight", 151)]
+
+
+@pytest.mark.parametrize("harmless", [everywhere(0, loss=0.0), step({"a.bias": 0})], ids=["no loss", "bias"])
+def test_zeros_are_not_always_a_fault(harmless):
+    assert found([harmless] * 120) == []
+
+
+def test_dead_units_takes_over_90_percent_for_20_batches():
+    assert found([relu(2**10 - 1)] * 40) == []
+    assert found([relu(2**9 - 1)] * 19) == []
+    assert found([relu(2**9 - 1)] * 20) == [("dead_units", "warning", "relu", 0)]
+
+
+def test_units_that_take_turns_are_alive():
+    assert found([relu(1 << unit) for unit in range(40)]) == []
+
+
+def test_sampled_outputs_are_judged_once_they_hold_64_examples():
+    assert found([relu(0, examples=31), *[OK] * 49] * 2) == []
+    assert found([relu(0, examples=32), *[OK] * 49] * 2) == [("dead_units", "warning", "relu", 0)]
+
+
+def test_a_spike_is_over_four_times_the_largest_of_the_last_50_steps():
+    assert found([OK] * 20 + [everywhere(3.9)]) == []
+    assert found([OK] * 19 + [everywhere(100)]) == []
+    assert found([everywhere(2)] + [OK] * 49 + [everywhere(4.1)]) == []
+    assert [(f[1], f[3]) for f in found([everywhere(2)] + [OK] * 50 + [everywhere(4.1)])] == [("note", 51)]
+
+
+def test_the_five_largest_spikes_are_ranked_with_the_layers_that_carry_them():
+    heights = [20, 70, 30, 60, 40, 80, 50]
+    steps = [each for height in heights for each in (*[OK] * 99, step({"c.weight": height}))]
+    assert found(steps) == [("spike", "note", "c.weight", at) for at in (599, 199, 399, 699, 499)]
+    assert "mostly in 'c.weight' (100%)" in message(steps)
+
+
+def test_ever_larger_spikes_ask_for_rows_50_times_at_most():
+    doctor, wanted = examined([OK] * 20), []
+    for number in range(20, 100):
+        seen = everywhere(factorial(number) / factorial(19))(number)
+        wanted.append(doctor.wants_rows(0, seen))
+        doctor.observe(0, seen)
+    assert wanted == [True] * 50 + [False] * 30
