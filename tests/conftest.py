@@ -17,10 +17,13 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
 
-@pytest.fixture(params=["numba", "torch"])
+@pytest.fixture(params=["numba", "torch", "accelerator"])
 def kernel(request, monkeypatch):
-    """Runs a test with each way of measuring."""
+    """Runs a test with each way of measuring. The last is the code for accelerators, run on the CPU."""
     if request.param == "numba":
         pytest.importorskip("numba")
-    monkeypatch.setenv("GRADLOG_KERNEL", request.param)
+    else:
+        monkeypatch.setenv("GRADLOG_KERNEL", "torch")
+    if request.param == "accelerator":
+        monkeypatch.setattr("lightning_gradlog.capture.kernel_torch.is_host", lambda device: False)
     return request.param

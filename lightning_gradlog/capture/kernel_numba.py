@@ -12,9 +12,8 @@ from ..storage.schema import Floats
 from . import moments
 from .moments import ABS_SUM, MAX, NEG_MIN, NONFINITE, SQUARES, SUM, ZEROS
 
-_BLOCK = 4096
+_BLOCK = 4 * 66_000  # Quarters that are not a power of two apart do not compete for cache lines.
 _MAGNITUDE = 0x7FFFFFFF
-_INFINITY = 0x7F800000
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
@@ -37,58 +36,76 @@ _pointer: Any = intrinsic(_as_pointer)
 
 
 @_compiled
-def _add_block(values: Any, record: Any) -> None:
-    # Extremes and counts work on the bits, as integers, which vectorize where float comparisons do not.
-    bits = values.view(np.int32)
+def _ordered(bits: Any) -> Any:
+    """A float's bits as an integer of the same order, or the reverse. Unlike floats, these vectorize."""
+    return np.int32(bits ^ ((bits >> 31) & _MAGNITUDE))
+
+
+@_compiled
+def _add_fours(a: Any, b: Any, c: Any, d: Any, record: Any) -> None:
     total = squares = abs_sum = 0.0
-    zeros = nonfinite = np.int32(0)
+    zeros = np.int32(0)
     high, low = np.int32(-_MAGNITUDE - 1), np.int32(_MAGNITUDE)
-    for i in range(values.size):
-        value = np.float64(values[i])
-        total += value
-        squares += value * value
-        abs_sum += abs(value)
-        magnitude = np.int32(bits[i] & _MAGNITUDE)
-        zeros = np.int32(zeros + (magnitude == 0))
-        nonfinite = np.int32(nonfinite + (magnitude >= _INFINITY))
-        ordered = np.int32(bits[i] ^ ((bits[i] >> 31) & _MAGNITUDE))
-        high, low = max(high, ordered), min(low, ordered)
-    record[SUM] += total
+    for i in range(a.size):
+        abs_sum += np.float64(abs(a[i]) + abs(b[i]) + abs(c[i]) + abs(d[i]))
+        for value in (a[i], b[i], c[i], d[i]):
+            total += np.float64(value)
+            squares += np.float64(value) * np.float64(value)
+            zeros = np.int32(zeros + (value == 0))
+            place = _ordered(np.float32(value).view(np.int32))
+            high, low = max(high, place), min(low, place)
+    if not np.isfinite(abs_sum):  # NaN and inf are rare, so they are only counted in a second look.
+        for values in (a, b, c, d):
+            _add_singly(values, record)
+    elif a.size:
+        record[SUM] += total
+        record[SQUARES] += squares
+        record[ABS_SUM] += abs_sum
+        record[ZEROS] += zeros
+        record[MAX] = max(record[MAX], np.int32(_ordered(high)).view(np.float32))
+        record[NEG_MIN] = max(record[NEG_MIN], -np.int32(_ordered(low)).view(np.float32))
+
+
+@_compiled
+def _add_singly(values: Any, record: Any) -> None:
+    for narrow in values:
+        value = np.float64(narrow)
+        record[SUM] += value
+        record[SQUARES] += value * value
+        record[ABS_SUM] += abs(value)
+        record[ZEROS] += value == 0
+        record[NONFINITE] += not np.isfinite(value)
+        record[MAX], record[NEG_MIN] = max(record[MAX], value), max(record[NEG_MIN], -value)
+
+
+@_compiled
+def _add_squares(a: Any, b: Any, c: Any, d: Any, record: Any) -> None:
+    squares = 0.0
+    for i in range(a.size):
+        for value in (a[i], b[i], c[i], d[i]):
+            squares += np.float64(value) * np.float64(value)
     record[SQUARES] += squares
-    record[ABS_SUM] += abs_sum
-    record[ZEROS] += zeros
-    record[NONFINITE] += nonfinite
-    record[MAX] = max(record[MAX], _from_ordered(high))
-    record[NEG_MIN] = max(record[NEG_MIN], -_from_ordered(low))
 
 
 @_compiled
-def _from_ordered(ordered: Any) -> Any:
-    return np.int32(ordered ^ ((ordered >> 31) & _MAGNITUDE)).view(np.float32)
-
-
-@_compiled
-def _all_moments(addresses: Any, sizes: Any, table: Any) -> None:
+def _reduce_all(addresses: Any, sizes: Any, norms_only: bool, table: Any) -> None:
+    """Memory sets the pace, and it delivers four streams faster than one. So read in four quarters."""
     for row in range(sizes.size):
-        values = numba.carray(_pointer(addresses[row]), sizes[row])
-        for start in range(0, values.size, _BLOCK):
-            _add_block(values[start : start + _BLOCK], table[row])
-
-
-@_compiled
-def _all_squares(addresses: Any, sizes: Any, table: Any) -> None:
-    for row in range(sizes.size):
-        values = numba.carray(_pointer(addresses[row]), sizes[row])
-        squares = 0.0
-        for i in range(values.size):
-            squares += np.float64(values[i]) * np.float64(values[i])
-        table[row, SQUARES] = squares
+        for start in range(0, sizes[row], _BLOCK):
+            values = numba.carray(_pointer(addresses[row]), sizes[row])[start : start + _BLOCK]
+            n = values.size // 4
+            a, b, c, d = values[:n], values[n : 2 * n], values[2 * n : 3 * n], values[3 * n : 4 * n]
+            if norms_only:
+                _add_squares(a, b, c, d, table[row])
+            else:
+                _add_fours(a, b, c, d, table[row])
+            _add_singly(values[4 * n :], table[row])
 
 
 def reduce(tensors: Sequence[Tensor], *, norms_only: bool) -> Floats:
-    """A record for each tensor, less `SEEN` and `COUNT`."""
+    """A record for each tensor, less `SEEN` and `COUNT`. With `norms_only`, only `SQUARES` is whole."""
     addresses = np.array([tensor.data_ptr() for tensor in tensors], dtype=np.uint64)
     sizes = np.array([tensor.numel() for tensor in tensors], dtype=np.int64)
     table = moments.empty(len(tensors))
-    (_all_squares if norms_only else _all_moments)(addresses, sizes, table)
+    _reduce_all(addresses, sizes, norms_only, table)
     return table

@@ -1,22 +1,25 @@
 """Moments with torch alone, on any device, in a number of launches that follows the bytes.
 
-Tensors are cut into pieces, and pieces of like size are copied side by side into the rows of one
-float64 buffer. Each reduction over the rows then serves many tensors at once.
+Tensors are cut into pieces, and pieces of like size are copied side by side into the rows of a buffer.
+Each reduction over the rows then serves many tensors at once. Sums are taken in float64; extremes and
+counts are exact in float32.
 """
 
 from collections.abc import Iterator, Sequence
-from math import inf
+from functools import lru_cache
+from math import inf, prod
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .moments import ABS_SUM, MAX, NEG_MIN, NONFINITE, SQUARES, SUM, ZEROS
 
-COLUMNS = (MAX, NEG_MIN, SUM, SQUARES, ABS_SUM, ZEROS, NONFINITE)
+COLUMNS = (SUM, SQUARES, ABS_SUM, MAX, NEG_MIN, ZEROS, NONFINITE)
 
-# Elements in each of the two buffers: they fit a CPU's cache, and take 128 MiB on an accelerator.
-CPU_BUFFER = 1 << 16
-ACCELERATOR_BUFFER = 1 << 23
+# Elements in the buffers, at up to 24 bytes each. On a CPU, each thread's share fits its cache.
+BUFFER_PER_THREAD, CPU_BUFFER, ACCELERATOR_BUFFER = 1 << 17, 1 << 20, 1 << 23
+_FIT_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def float64_device(device: torch.device) -> torch.device:
@@ -29,15 +32,19 @@ def reduce(tensors: Sequence[Tensor]) -> tuple[list[int], Tensor]:
     Returns the index of the tensor that each record belongs to, and the records, with `COLUMNS`.
     """
     device = float64_device(tensors[0].device)
-    capacity = CPU_BUFFER if device.type == "cpu" else ACCELERATOR_BUFFER
+    on_host = is_host(device)
+    capacity = min(BUFFER_PER_THREAD * torch.get_num_threads(), CPU_BUFFER) if on_host else ACCELERATOR_BUFFER
     pieces = [(piece.numel(), i, piece) for i, whole in enumerate(tensors) for piece in _cut(whole, capacity)]
     pieces.sort(key=lambda entry: -entry[0])
     sizes = [size for size, _, _ in pieces]
-    buffers = torch.empty(2, min(capacity, 2 * sum(sizes)), dtype=torch.float64, device=device)
-    records = torch.empty(len(COLUMNS), len(pieces), dtype=torch.float64, device=device)
+    work = _Workspace(tensors[0].dtype, device, min(capacity, 2 * sum(sizes)), len(pieces), on_host)
     for batch in _batches(sizes, capacity):
-        _reduce_batch([piece for _, _, piece in pieces[batch]], sizes[batch], buffers, records[:, batch])
-    return [owner for _, owner, _ in pieces], records.T
+        work.reduce(batch, [piece for _, _, piece in pieces[batch]], sizes[batch])
+    return [owner for _, owner, _ in pieces], work.records()
+
+
+def is_host(device: torch.device) -> bool:
+    return device.type == "cpu"
 
 
 def _cut(tensor: Tensor, capacity: int) -> Iterator[Tensor]:
@@ -63,27 +70,70 @@ def _batches(sizes: list[int], capacity: int) -> Iterator[slice]:
     yield slice(start, len(sizes))
 
 
-def _reduce_batch(pieces: list[Tensor], sizes: list[int], buffers: Tensor, out: Tensor) -> None:
-    width = sizes[0]
-    values, scratch = buffers[:, : len(pieces) * width].view(2, len(pieces), width)
-    high, neg_low, total, squares, abs_sum, zeros, nonfinite = out
-    slots = [row[:size].view(piece.shape) for row, size, piece in zip(values, sizes, pieces, strict=True)]
-    torch._foreach_copy_(slots, pieces)
+class _Workspace:
+    """Buffers, and a column of results for each piece. It lives for one call, and so on one stream."""
 
-    # Short rows are padded: with their first element for the extremes, then with zeros for the sums.
-    filled = values
-    if ragged := sizes[-1] < width:
-        lengths = torch.tensor(sizes, device="cpu").to(values.device, non_blocking=True)
-        padding = torch.arange(width, device=values.device) >= lengths[:, None]
-        filled = torch.where(padding, values[:, :1], values, out=scratch)
-        values.masked_fill_(padding, 0)
-    torch.amax(filled, 1, out=high)
-    torch.amin(filled, 1, out=neg_low).neg_()
+    def __init__(
+        self, dtype: torch.dtype, device: torch.device, size: int, pieces: int, on_host: bool
+    ) -> None:
+        narrow = torch.float32 if dtype in _FIT_FLOAT32 else torch.float64
+        self._rows, self._scratch = torch.empty(2, size, dtype=narrow, device=device).unbind()
+        self._wide = torch.empty(size, dtype=torch.float64, device=device)
+        self._exact = torch.zeros(4, pieces, dtype=narrow, device=device)
+        self._host_sums = np.empty((3, pieces)) if on_host else None
+        self._sums = (
+            self._wide.new_empty(3, pieces) if self._host_sums is None else torch.from_numpy(self._host_sums)
+        )
 
-    torch.sum(values, 1, out=total)
-    torch.sum(torch.mul(values, values, out=scratch), 1, out=squares)
-    torch.sum(values.abs_(), 1, out=abs_sum)
-    torch.sum(torch.eq(values, 0, out=scratch), 1, out=zeros)
-    torch.sum(torch.lt(values, inf, out=scratch), 1, out=nonfinite).neg_().add_(width)
-    if ragged:
-        zeros.add_(lengths).sub_(width)
+    def reduce(self, batch: slice, pieces: list[Tensor], sizes: list[int]) -> None:
+        shape = count, width = len(pieces), sizes[0]
+        scratch, wide = (buffer.as_strided(shape, (width, 1)) for buffer in (self._scratch, self._wide))
+        total, squares, abs_sum = self._sums[:, batch].unbind()
+        high, low, zeros, nonfinite = self._exact[:, batch].unbind()
+        rows = filled = self._side_by_side(pieces, sizes)
+
+        # Short rows are padded: with their first element for the extremes, then with zeros for the sums.
+        if ragged := sizes[-1] < width:
+            lengths = torch.tensor(sizes, device="cpu").to(rows.device, non_blocking=True)
+            padding = torch.arange(width, dtype=torch.int32, device=rows.device) >= lengths[:, None]
+            filled = torch.where(padding, rows[:, :1], rows, out=scratch)
+            rows.masked_fill_(padding, 0)
+        torch.amax(filled, 1, out=high)
+        torch.amin(filled, 1, out=low)
+        torch.sum(torch.eq(rows, 0, out=scratch), 1, out=zeros)
+        if ragged:
+            zeros.add_(lengths - width)
+
+        torch.sum(wide.copy_(rows), 1, out=total)
+        torch.sum(wide.abs_(), 1, out=abs_sum)
+        # On the host it costs nothing to see that all is finite, and to save two passes.
+        if self._host_sums is None or not np.isfinite(self._host_sums[2, batch]).all():
+            torch.sum(torch.abs(rows, out=scratch).lt_(inf), 1, out=nonfinite).neg_().add_(width)
+        if count == 1:
+            torch.dot(flat := wide.view(-1), flat, out=squares[0])
+        else:
+            torch.sum(wide.mul_(wide), 1, out=squares)
+
+    def records(self) -> Tensor:
+        self._exact[1].neg_()
+        return torch.cat([self._sums, self._exact.double()]).T
+
+    def _side_by_side(self, pieces: list[Tensor], sizes: list[int]) -> Tensor:
+        first, width = pieces[0], sizes[0]
+        is_usable = (first.dtype, first.device) == (
+            self._rows.dtype,
+            self._rows.device,
+        ) and first.is_contiguous()
+        if len(pieces) == 1 and is_usable and type(first) in (Tensor, torch.nn.Parameter):
+            return first.view(1, width)
+        slots = [
+            self._rows.as_strided(piece.shape, _contiguous_strides(piece.shape), row * width)
+            for row, piece in enumerate(pieces)
+        ]
+        torch._foreach_copy_(slots, pieces)
+        return self._rows.as_strided((len(pieces), width), (width, 1))
+
+
+@lru_cache(maxsize=1024)
+def _contiguous_strides(shape: torch.Size) -> tuple[int, ...]:
+    return tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))

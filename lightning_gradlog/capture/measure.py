@@ -39,7 +39,7 @@ class Measurement:
 def measure(tensors: Sequence[Tensor | None], *, norms_only: bool = False) -> Measurement:
     """Start reducing tensors of any dtype and layout. None gives a row that has seen nothing.
 
-    With `norms_only`, only `SEEN`, `COUNT` and `SQUARES` are filled in, and `NONFINITE` is 0 or above.
+    With `norms_only`, rely only on `SEEN`, `COUNT`, `SQUARES`, and on whether `NONFINITE` is above 0.
     """
     result = Measurement(len(tensors))
     fused = _fused_kernel() if os.environ.get("GRADLOG_KERNEL") != "torch" else None
@@ -49,14 +49,15 @@ def measure(tensors: Sequence[Tensor | None], *, norms_only: bool = False) -> Me
         for row, tensor in enumerate(tensors):
             if tensor is None:
                 continue
-            if not _is_ordinary(tensor):
+            if not (is_ordinary := _is_ordinary(tensor)):
                 tensor, implicit_zeros = _stored_values(tensor)
+                is_ordinary = _is_ordinary(tensor)
                 if implicit_zeros:
                     result.table[row, [COUNT, ZEROS]] = implicit_zeros
                     result.table[row, EXTREMES] = 0
             counts[row] = count = tensor.numel()
             if count:
-                is_fused = fused and tensor.dtype is torch.float32 and tensor.is_cpu and _is_ordinary(tensor)
+                is_fused = fused and is_ordinary and tensor.dtype is torch.float32 and tensor.is_cpu
                 groups[None if is_fused else (tensor.device, tensor.dtype)][row] = tensor
         for key, group in groups.items():
             rows, members = list(group), list(group.values())
@@ -182,13 +183,22 @@ def _stored_values(tensor: Tensor) -> tuple[Tensor, int]:
 
 
 def _start_norms(result: Measurement, group: dict[int, Tensor]) -> None:
-    members = list(group.values())
-    if members[0].is_cuda:
-        norms = torch._foreach_norm(members, 2, dtype=torch.float64)
-    else:  # Here a wider dtype would copy each tensor whole, so look again at the doubtful ones instead.
-        norms = torch._foreach_norm(members, 2)
-        result._rough |= group
-    result.defer(list(group), [SQUARES], _as_float64(torch.stack(norms)).square_())
+    if next(iter(group.values())).is_cuda:
+        norms = torch._foreach_norm(list(group.values()), 2, dtype=torch.float64)
+        result.defer(list(group), [SQUARES], torch.stack(norms).square_())
+        return
+    # Elsewhere a wider dtype would copy each tensor whole, so `_recheck` looks again at doubtful norms.
+    result._rough |= group
+    if large := {row: tensor.view(-1) for row, tensor in group.items() if _suits_blas(tensor)}:
+        result.defer(list(large), [SQUARES], _as_float64(torch.stack([t.dot(t) for t in large.values()])))
+    if small := {row: tensor for row, tensor in group.items() if row not in large}:
+        norms = torch._foreach_norm(list(small.values()), 2)
+        result.defer(list(small), [SQUARES], _as_float64(torch.stack(norms)).square_())
+
+
+def _suits_blas(tensor: Tensor) -> bool:
+    """A dot product is faster than a norm and uses all threads, but takes a call for each tensor."""
+    return tensor.numel() >= 1 << 17 and tensor.dtype is torch.float32 and tensor.is_contiguous()
 
 
 def _recheck(measurement: Measurement) -> None:

@@ -121,8 +121,8 @@ class Outlet:
             warn(
                 f"{listed(silent)} did not run in {counted(self._samples, 'sampled step')}, so there are no "
                 "rows for inputs and outputs there. A module is not seen if it is unused or scripted, if its "
-                ".forward() is called directly, or if only its weights are used, as with the out_proj of "
-                "nn.MultiheadAttention."
+                ".forward() is called directly, or if a fused operation does its work, as attention does for "
+                "out_proj and dropout. If that is expected, add it to `exclude`."
             )
         if self._options.save_tensors and not self._has_saved:
             warn(
@@ -150,10 +150,9 @@ class Outlet:
         self.journal.close()
         for finding in news:
             warn(f"[{finding.rule}] {finding.message}")
-        rules = dict.fromkeys(
-            f.rule for f in self._doctor.findings(finished=not failed) if f.severity != "note"
-        )
-        verdict = f"found {', '.join(rules)}" if rules else "nothing found"
+        findings = self._doctor.findings(finished=not failed)
+        found = dict.fromkeys(f.rule + (" (a note)" if f.severity == "note" else "") for f in findings)
+        verdict = f"found {', '.join(found)}" if found else "nothing found"
         say(
             f"gradlog: {counted(self._samples, 'sample')} of {self._selected}, {verdict}. "
             f"See {self.journal.paths}"

@@ -5,6 +5,7 @@ the results of earlier collectives. That is why no rank can be left waiting.
 """
 
 from collections.abc import Hashable, Mapping
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -91,11 +92,14 @@ class SharedKeys(Generic[Key]):
 
     def table(self, records: Mapping[Key, Floats]) -> tuple[list[Key], Floats]:
         """The keys that any rank has had so far, in the same order on all, and this rank's records."""
-        new = [key for key in records if key not in self._rows]
-        if self._ranks.reduce(np.array([len(new)], dtype=np.float64), dist.ReduceOp.MAX)[0]:
-            for keys in self._ranks.from_all(new):
-                for key in keys:
-                    self._rows.setdefault(key, len(self._rows))
+        ranks = self._ranks
+        # Nearly all keys are rank 0's too. Only the rest is gathered, at a cost that grows with the ranks.
+        for exchange in (ranks.from_first, lambda new: list(chain(*ranks.from_all(new)))):
+            new = [key for key in records if key not in self._rows]
+            if not ranks.reduce(np.array([len(new)], dtype=np.float64), dist.ReduceOp.MAX)[0]:
+                break
+            for key in exchange(new):
+                self._rows.setdefault(key, len(self._rows))
         table = moments.empty(len(self._rows))
         for key, record in records.items():
             table[self._rows[key]] = record

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..diagnosis.evidence import Observation
 from ..options import Options
-from ..storage.schema import MODULE_KINDS, Floats, Rows
+from ..storage.schema import Floats, Rows
 from . import moments
 from .activations import Collected
 from .gradients import Reading
@@ -68,7 +68,7 @@ class Sample:
 
     def add_activations(self, collected: Collected, divisor: float) -> None:
         """`divisor` takes the loss scale and the number of ranks out of the output gradients."""
-        for kind in MODULE_KINDS:
+        for kind in dict.fromkeys(key.kind for key in collected.keys):
             rows = [row for row, key in enumerate(collected.keys) if key.kind == kind]
             table = moments.divided(collected.table[rows], divisor if kind == "output_grad" else 1)
             self._add_rows(kind, [collected.keys[row].name for row in rows], table)

@@ -96,9 +96,9 @@ def test_any_layout_and_dtype_is_measured_by_its_values():
 def test_many_tensors_of_all_sizes_keep_their_own_numbers():
     sizes = [
         *range(1, 300, 7),
-        kernel_torch.CPU_BUFFER - 1,
-        kernel_torch.CPU_BUFFER,
-        3 * kernel_torch.CPU_BUFFER + 5,
+        kernel_torch.BUFFER_PER_THREAD - 1,
+        kernel_torch.BUFFER_PER_THREAD,
+        3 * kernel_torch.BUFFER_PER_THREAD + 5,
     ]
     check(*(noise(size).abs().add(1) * (-1) ** size * size for size in sizes))
 
@@ -109,8 +109,11 @@ def test_status_tells_zero_empty_missing_and_nonfinite_apart():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
-def test_the_guards_norm_neither_underflows_nor_overflows(dtype):
-    tensors = [(noise(1000).double() * size).to(dtype) for size in (1e-30, 1e-22, 0, 1, 1e25, np.inf, np.nan)]
+@pytest.mark.parametrize("count", [1000, 200_000])
+def test_the_guards_norm_neither_underflows_nor_overflows(dtype, count):
+    tensors = [
+        (noise(count).double() * size).to(dtype) for size in (1e-30, 1e-22, 0, 1, 1e25, np.inf, np.nan)
+    ]
     fetch([measurement := measure(tensors, norms_only=True)])
     expected = [statistics(tensor)["rms"] for tensor in tensors]
     np.testing.assert_allclose(moments.rms(measurement.table), expected, rtol=1e-2)

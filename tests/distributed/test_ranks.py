@@ -118,7 +118,8 @@ def test_what_one_rank_alone_runs_or_watches_is_logged_and_unused_parameters_hav
 @pytest.mark.parametrize("layout", ["replicated", "sharded"])
 @pytest.mark.parametrize(("action", "outcome"), [("warn", "finished"), ("raise", "raised")])
 def test_a_nan_on_one_rank_is_recorded_and_treated_alike_on_all(results, layout, action, outcome):
-    assert left(results, name := f"nan_{layout}_{action}") == [outcome] * 2
+    name = f"nan_{layout}_{action}"
+    assert left(results, name) == [outcome] * 2
     run = read(results / name)
     assert run.findings[["rule", "first_step"]].to_numpy().tolist() == [["nonfinite", 2]]
     assert run.wide("nonfinite")["net.fc1.weight"].to_dict() == {0: 0, 2: 32}
@@ -192,7 +193,7 @@ class FailOn(At):
 if __name__ == "__main__":
     strategy, *failing = sys.argv[1:]
     for name, callbacks in [("whole", []), *((f"rank{rank}", [FailOn(int(rank))]) for rank in failing)]:
-        watcher = monitor(dirpath=None, excel=True, **EVERYTHING | ({"every_n_steps": 1} if callbacks else {}))
+        watcher = monitor(dirpath=None, excel=True, **EVERYTHING | {"every_n_steps": 1 if callbacks else 2})
         options = {"use_distributed_sampler": False, "accumulate_grad_batches": 2, "logger": CSVLogger(name)}
         try:
             fit(Module(Net(), own_loss), DATA, watcher, *callbacks, strategy=strategy, devices=2, **options)
