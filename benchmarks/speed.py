@@ -19,9 +19,8 @@ def main(parts):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     default = torch.get_num_threads()
-    print(
-        f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}, torch {torch.__version__}"
-    )
+    software = f"Python {platform.python_version()}, torch {torch.__version__}"
+    print(f"{platform.machine()}, {os.cpu_count()} cores, {software}")
     for part, report in (("steps", steps.report), ("training", overhead.report)):
         for threads in sorted({1, default}) if part in parts else ():
             torch.set_num_threads(threads)

@@ -158,7 +158,7 @@ class Session:
             if is_recorded:
                 self._record(reading, optimizer, epoch, seen, is_due)
             if not is_empty:
-                trouble = self._examine(reading, optimizer, seen, is_due)
+                trouble = self._examine(reading, optimizer, seen, is_recorded)
         if reading:
             reading.used_by.add(optimizer)
             reading.is_old = True
@@ -268,12 +268,12 @@ class Session:
             self.outlet.count_sample(self._targets, self._activations.fired)
         self._unsettled = sample
 
-    def _examine(self, reading: Reading, optimizer: int, seen: Observation, is_due: bool) -> str | None:
+    def _examine(self, reading: Reading, optimizer: int, seen: Observation, is_recorded: bool) -> str | None:
         if self._sees_every_step:
             seen.leftover = self.probes[optimizer].verdict()
             self.probes[optimizer].aim(reading.targets, optimizer, seen)
         if not seen.skipped and reading.targets is self._targets:
-            self._overview.note(optimizer, reading.table, is_sample=is_due)
+            self._overview.note(optimizer, reading.table, is_sample=is_recorded)
         return self._doctor.observe(optimizer, seen)
 
     def _learning_rates(self, optimizer: int) -> dict[str, float]:

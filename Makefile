@@ -1,0 +1,38 @@
+# Each target sets up its own virtual environment first. The package itself does not pin torch.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint benchmark test-oldest
+
+demo: $(VENV)/.demo
+	$(BIN)/python examples/resnet.py
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist loadgroup
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.speed
+
+# The lower bounds in pyproject.toml. Needs Python 3.10 or 3.11.
+test-oldest:
+	PIP_CONSTRAINT=$(CURDIR)/constraints-oldest.txt $(MAKE) test VENV=.venv-oldest TORCH=torch
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet $(TORCH)
+	touch $@
+
+$(VENV)/.demo: pyproject.toml $(VENV)/.torch
+	$(BIN)/python -m pip install --quiet --editable . scikit-learn
+	touch $@
+
+$(VENV)/.dev: pyproject.toml $(VENV)/.torch
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@

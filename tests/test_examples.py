@@ -1,0 +1,79 @@
+"""Each example runs as a user runs it, and shows what it promises."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from lightning_gradlog import read
+from tests.training import ROOT
+
+
+@pytest.fixture
+def run_example(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+
+    def run(name):
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_resnet_learns_and_leaves_a_workbook_of_four_layers(run_example):
+    assert "nothing found" in run_example("resnet")
+    run = read(".")
+    assert list(run.wide("rms")) == [f"net.layer{n}.0.conv1.weight" for n in (1, 2, 3, 4)]
+    assert run.scalars["loss"].iloc[-2] < 0.5
+    assert Path(run.path).with_suffix(".xlsx").exists()
+
+
+def test_weights_and_updates(run_example):
+    assert "Update / weight" in run_example("weights_and_updates")
+    # Adam's first step moves each weight that has a gradient by the learning rate.
+    assert read(".").wide("abs_max", "update").iloc[0].tolist() == pytest.approx([1e-3] * 3, rel=1e-3)
+
+
+def test_activations(run_example):
+    assert "torch.Size([64, 64])" in run_example("activations")
+    assert read(".").wide("min", "output").eq(0).all(axis=None)
+
+
+def test_plain_loop(run_example):
+    run_example("plain_loop")
+    scalars = read("runs/plain").scalars
+    assert scalars["loss"].tolist() == pytest.approx((scalars["fit"] + scalars["penalty"]).tolist())
+
+
+def test_sub_models(run_example):
+    assert re.search(r"encoder +2 +2080 +2080 +no_grad", run_example("sub_models"))
+
+
+def test_noise(run_example):
+    sizes = dict(re.findall(r"^(\d+) +(0\.\d+)$", run_example("noise"), re.MULTILINE))
+    assert len(sizes) == 6
+    for step, size in sizes.items():
+        assert float(size) == pytest.approx(0.1 / (1 + int(step)) ** 0.275, rel=0.06)
+
+
+@pytest.mark.filterwarnings("ignore:.vanishing")
+def test_cure(run_example):
+    assert "vanishing" in run_example("cure")
+    assert [len(read(path).findings) for path in sorted(Path("runs").glob("*/gradients.csv"))] == [0, 1]
+
+
+def test_the_first_code_in_the_readme_runs(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    from digits import Classifier, digits
+    from resnet import resnet
+
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
+    exec(code.replace("max_epochs=7", "max_epochs=1"), {"model": Classifier(resnet()), "loader": digits()})
+    assert read(".").wide("rms").shape == (3, 4)
+
+
+def test_links_between_the_docs_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
