@@ -1,10 +1,12 @@
 """Moments of contiguous float32 CPU tensors in one fused pass. Imported only if numba is installed."""
 
 from collections.abc import Callable, Sequence
+from threading import Thread
 from typing import Any
 
 import numba
 import numpy as np
+import torch
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from . import moments
 from .moments import ABS_SUM, MAX, NEG_MIN, NONFINITE, SQUARES, SUM, ZEROS
 
 _BLOCK = 4 * 66_000  # Quarters that are not a power of two apart do not compete for cache lines.
+_LEAST_PER_THREAD = 1 << 21
 _MAGNITUDE = 0x7FFFFFFF
 
 
@@ -88,10 +91,17 @@ def _add_squares(a: Any, b: Any, c: Any, d: Any, record: Any) -> None:
 
 
 @_compiled
-def _reduce_all(addresses: Any, sizes: Any, norms_only: bool, table: Any) -> None:
-    """Memory sets the pace, and it delivers four streams faster than one. So read in four quarters."""
+def _reduce_all(addresses: Any, sizes: Any, norms_only: bool, share: int, tables: Any) -> None:
+    """Reduce this thread's share of the blocks into `tables[share]`.
+
+    Memory sets the pace, and it delivers four streams faster than one. So a block is read in quarters.
+    """
+    table, blocks = tables[share], 0
     for row in range(sizes.size):
         for start in range(0, sizes[row], _BLOCK):
+            blocks += 1
+            if blocks % len(tables) != share:
+                continue
             values = numba.carray(_pointer(addresses[row]), sizes[row])[start : start + _BLOCK]
             n = values.size // 4
             a, b, c, d = values[:n], values[n : 2 * n], values[2 * n : 3 * n], values[3 * n : 4 * n]
@@ -103,9 +113,24 @@ def _reduce_all(addresses: Any, sizes: Any, norms_only: bool, table: Any) -> Non
 
 
 def reduce(tensors: Sequence[Tensor], *, norms_only: bool) -> Floats:
-    """A record for each tensor, less `SEEN` and `COUNT`. With `norms_only`, only `SQUARES` is whole."""
+    """For each thread, a record of each tensor, less `SEEN` and `COUNT`.
+
+    With `norms_only`, only `SQUARES` is whole.
+    """
     addresses = np.array([tensor.data_ptr() for tensor in tensors], dtype=np.uint64)
     sizes = np.array([tensor.numel() for tensor in tensors], dtype=np.int64)
-    table = moments.empty(len(tensors))
-    _reduce_all(addresses, sizes, norms_only, table)
-    return table
+    threads = max(1, min(torch.get_num_threads(), int(sizes.sum()) // _LEAST_PER_THREAD))
+    tables = moments.empty(threads * len(tensors)).reshape(threads, len(tensors), -1)
+    # Threads of our own, for this call only: numba's pool is not safe across a data loader's fork.
+    helpers = [
+        Thread(target=_reduce_all, args=(addresses, sizes, norms_only, share, tables))
+        for share in range(1, threads)
+    ]
+    for helper in helpers:
+        helper.start()
+    try:
+        _reduce_all(addresses, sizes, norms_only, 0, tables)
+    finally:
+        for helper in helpers:
+            helper.join()
+    return tables

@@ -62,7 +62,8 @@ def measure(tensors: Sequence[Tensor | None], *, norms_only: bool = False) -> Me
         for key, group in groups.items():
             rows, members = list(group), list(group.values())
             if key is None and fused:
-                moments.merge_into(result.table, rows, fused.reduce(members, norms_only=norms_only))
+                for share in fused.reduce(members, norms_only=norms_only):
+                    moments.merge_into(result.table, rows, share)
             elif norms_only and members[0].dtype in _NORM_DTYPES:
                 _start_norms(result, group)
             else:

@@ -3,8 +3,11 @@
 import io
 import os
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
@@ -17,7 +20,8 @@ from .schema import KINDS, ROWS, SCALARS, STATS, STATUSES, Table, unescape_name
 
 T = TypeVar("T")
 
-_CHUNK_ROWS = 100_000
+_BLOCK_BYTES = 8 << 20
+_THREADS = min(4, os.cpu_count() or 1)
 _LONGEST_LINE = 1 << 16
 _DAMAGED_NAME = re.compile(r"^$|^\s|\s$|[?\ufffd]")
 
@@ -59,8 +63,10 @@ class Source:
             if file.read(len(self.table.header)) != self.table.header:
                 raise _NotAsWritten
             end, tail = self._whole_lines(file)
-            file.seek(0)
-            yield from _parse(self.table, io.BufferedReader(_Spliced(file, end, tail + self.unwritten)))
+            file.seek(len(self.table.header))
+            yield from _parse_all(self.table, _blocks(file, end - len(self.table.header)))
+        if tail or self.unwritten:
+            yield _parse(self.table, tail + self.unwritten)
 
     def _whole_lines(self, file: BinaryIO) -> tuple[int, bytes]:
         """Where the last line break ends, and the line after it unless that may be torn."""
@@ -97,25 +103,50 @@ def concat(table: Table, chunks: Iterable[pd.DataFrame]) -> pd.DataFrame:
     return frame.sort_values("global_step", kind="stable", ignore_index=True)
 
 
-def _parse(table: Table, stream: BinaryIO) -> Iterator[pd.DataFrame]:
+def _blocks(file: BinaryIO, size: int) -> Iterator[bytes]:
+    """The next `size` bytes, which end with a line, in blocks of whole lines. The file may be growing."""
+    while size > 0 and (block := file.read(min(size, _BLOCK_BYTES))):
+        block += b"" if block.endswith(b"\n") else file.readline()
+        size -= len(block)
+        # We write a small e. A capital one is a spreadsheet's, which may have rounded a count.
+        if b"E" in block and b"E+" in block:
+            raise _NotAsWritten
+        yield block
+
+
+def _parse_all(table: Table, blocks: Iterable[bytes]) -> Iterator[pd.DataFrame]:
+    """In order, a few at a time: pandas parses without the interpreter's lock."""
+    with ThreadPoolExecutor(_THREADS) as pool:
+        parsing: deque[Callable[[], pd.DataFrame]] = deque()
+        for block in blocks:
+            parse = partial(_parse, table, block)
+            try:
+                parsing.append(pool.submit(parse).result)
+            except RuntimeError:  # No thread starts while Python shuts down.
+                parsing.append(parse)
+            if len(parsing) > _THREADS:
+                yield parsing.popleft()()
+        yield from (result() for result in parsing)
+
+
+def _parse(table: Table, lines: bytes) -> pd.DataFrame:
     texts = [column for column, dtype in table.dtypes.items() if dtype is str]
     # A scalar has all 17 digits, and the last may be lost in the number parser of older pandas.
     exact = ["value"] if table is SCALARS else []
     try:
-        with pd.read_csv(
-            stream,
+        chunk = pd.read_csv(
+            io.BytesIO(table.header + lines),
             dtype=table.dtypes | dict.fromkeys(texts, "category") | dict.fromkeys(exact, object),
             keep_default_na=False,
             na_values={stat: ["", "nan"] for stat in STATS},
-            chunksize=_CHUNK_ROWS,
-        ) as chunks:
-            for chunk in chunks:
-                if not _has_sound_labels(chunk) or (table is ROWS and not _is_sound(chunk)):
-                    raise _NotAsWritten
-                yield chunk.assign(
-                    **{column: _as_text(chunk[column]) for column in texts},
-                    **{column: chunk[column].to_numpy().astype(np.float64) for column in exact},
-                )
+            low_memory=False,
+        )
+        if not _has_sound_labels(chunk) or (table is ROWS and not _is_sound(chunk)):
+            raise _NotAsWritten
+        return chunk.assign(
+            **{column: _as_text(chunk[column]) for column in texts},
+            **{column: chunk[column].to_numpy().astype(np.float64) for column in exact},
+        )
     except (ValueError, OverflowError) as error:
         raise _NotAsWritten from error
 
@@ -127,7 +158,7 @@ def _has_sound_labels(chunk: pd.DataFrame) -> bool:
         and all(
             chunk[column].min() >= 0 for column in ("global_step", "numel") if column in chunk and len(chunk)
         )
-        and not any(_DAMAGED_NAME.search(cell) for cell in chunk["name"].cat.categories)
+        and not any(_DAMAGED_NAME.search(cell) for cell in chunk["name"].cat.categories.tolist())
     )
 
 
@@ -144,25 +175,5 @@ def _is_sound(chunk: pd.DataFrame) -> bool:
 
 
 def _as_text(column: "pd.Series[Any]") -> "pd.Series[Any]":
-    distinct = pd.Series([unescape_name(cell) for cell in column.cat.categories], dtype=str)
+    distinct = pd.Series([unescape_name(cell) for cell in column.cat.categories.tolist()], dtype=str)
     return distinct.take(np.asarray(column.cat.codes)).set_axis(column.index)
-
-
-class _Spliced(io.RawIOBase):
-    """The first `size` bytes of a file, then `extra`. The file may grow while it is read."""
-
-    def __init__(self, file: BinaryIO, size: int, extra: bytes) -> None:
-        self._file, self._left, self._extra = file, size, io.BytesIO(extra)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._file.read(min(len(buffer), self._left)) if self._left else b""
-        self._left -= len(data)
-        # We write a small e. A capital one is a spreadsheet's, which may have rounded a count.
-        if b"E" in data and b"E+" in data:
-            raise _NotAsWritten
-        data = data or self._extra.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)

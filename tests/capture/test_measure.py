@@ -66,6 +66,15 @@ def test_accuracy_holds_for_50_million_elements_with_a_mean_of_1000_stds():
     check(noise(50_000_000).add_(1000))
 
 
+def test_threads_share_the_work_and_count_nothing_twice():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        check(noise(5), noise(7_000_003), noise(300_000).relu())
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_a_constant_has_a_std_of_exactly_zero():
     assert as_rows(moments_of([torch.full((1001,), 0.1)]))[0]["std"] == 0
 

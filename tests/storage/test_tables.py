@@ -27,6 +27,12 @@ def test_a_count_that_a_spreadsheet_has_rounded_is_reported():
         read(write(row_line(0, 0, "grad", "w", "ok", 7, STATS).replace(",7,", ",1.23E+08,")))
 
 
+def test_a_file_of_many_blocks_keeps_every_row_in_order(monkeypatch):
+    monkeypatch.setattr("lightning_gradlog.storage.tables._BLOCK_BYTES", 100)
+    lines = [row_line(0, 0, "grad", f"w{n}", "ok", n + 1, STATS) for n in range(50)]
+    assert read(write(*lines, lines[0][:20])).frame["numel"].tolist() == list(range(1, 51))
+
+
 def test_a_negative_count_is_refused():
     with pytest.raises(ValueError, match="line 2"):
         read(write(row_line(0, 0, "grad", "w", "ok", -4, STATS)))
