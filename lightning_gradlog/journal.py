@@ -42,7 +42,7 @@ class Journal:
     ) -> None:
         self._options, self._describe = options, describe
         try:
-            self.log = Log(folder, options.name, step, state, nearby)
+            self.log = Log(folder, options.name, step, state, nearby, describe())
         except Warning:
             raise
         except Exception as error:
@@ -52,7 +52,7 @@ class Journal:
             ) from error
         self._opened = time.monotonic()
         self._workbook_seconds = self._retry_at = 0.0
-        self._has_warned = self._has_told_of_mending = False
+        self._has_warned = self._has_told_of_mending = self._is_blocked = False
         self._workbook: str | None = None
 
     @property
@@ -68,7 +68,7 @@ class Journal:
         for block in rows:
             self.log.add_rows(step, epoch, block)
         self.log.add_scalars(step, epoch, scalars)
-        if self.log.unwritten_bytes > _EARLY_FLUSH_BYTES and not self._has_warned:
+        if self.log.unwritten_bytes > _EARLY_FLUSH_BYTES and not self._is_blocked:
             self.flush(workbook=False)
 
     def announce(self, step: int, rows: Sequence[Rows], scalars: Mapping[str, float]) -> None:
@@ -112,13 +112,17 @@ class Journal:
             if self._options.excel and (error := self._write_workbook(self.log.location.path(".xlsx"))):
                 self._rescue(error, self._rescue_workbook)
             if self.log.dropped_rows:
-                warn(f"{counted(self.log.dropped_rows, 'row')} were dropped while the log was blocked.")
+                warn(f"{counted(self.log.dropped_rows, 'row')} could not be kept, and the log lacks them.")
         finally:
             self.log.close()
 
     def _write_tables(self) -> Exception | None:
         errors = [_attempt(partial(self._write_table, table)) for table in TABLES]
-        return next(filter(None, errors), None)
+        error = next(filter(None, errors), None)
+        if self._is_blocked and not error:
+            say(f"gradlog: the rows that were waiting are now in {self.log.location.path(ROWS.suffix)}")
+        self._is_blocked = error is not None
+        return error
 
     def _write_table(self, table: Table) -> None:
         if (news := self.log.flush_table(table)) and not self._has_told_of_mending:
@@ -160,7 +164,7 @@ class Journal:
                 path = write(folder(), f"{home.stem}-rescued")
             except Exception:
                 continue
-            warn(f"Cannot write in {home.folder}: {_cause(error)}. A complete copy is in {path}.")
+            warn(f"Could not finish writing the gradient log ({_cause(error)}). See {path} instead.")
             return
         warn(
             f"Cannot write in {home.folder} ({_cause(error)}), nor in the current or the temporary folder. "

@@ -1,7 +1,7 @@
 """A callback class for both of Lightning's packages, and what both callbacks ask of a Trainer."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -64,13 +64,3 @@ def ranks_of(trainer: "Trainer") -> Ranks:
 
 def scale_of(trainer: "Trainer") -> Tensor | None:
     return loss_scale(trainer.scaler, trainer.strategy.root_device)
-
-
-def is_scaled_at_step(trainer: "Trainer", optimizer: Any, batch_had_backward: bool) -> bool:
-    """Whether gradients still carry the loss scale in `on_before_optimizer_step`.
-
-    Lightning unscales before that hook, except after a skipped batch and for fused optimizers, which do it
-    themselves and say so by this attribute.
-    """
-    is_skipped = trainer.lightning_module.automatic_optimization and not batch_had_backward
-    return is_skipped or bool(getattr(optimizer, "_step_supports_amp_scaling", False))

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..capture.driver import Driver, recording
-from ..capture.measure import Numbers
 from ..capture.patterns import Patterns
 from ..capture.session import Session
 from ..options import Options, check_flag
@@ -16,10 +15,10 @@ from ..storage.reader import open_log
 from ..storage.run import Run
 from ..storage.schema import DEFAULT_STATS
 from . import opening
-from .base import Callback, check_strategy, is_scaled_at_step, scale_of
+from .base import Callback, check_strategy, scale_of
 from .handover import Handover
 from .metrics import LoggedMetrics
-from .progress import BARE_BACKWARD, NO_STEP, Progress
+from .progress import NO_STEP, Progress
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -81,6 +80,7 @@ class GradientMonitor(Driver, Callback):
         self._log_to_logger = check_flag("log_to_logger", log_to_logger)
         self._handover = Handover()
         self._state: dict[str, Any] = {}
+        self._loaded: dict[str, Any] = {}
 
     @property
     def run(self) -> Run:
@@ -93,7 +93,8 @@ class GradientMonitor(Driver, Callback):
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         if stage == "fit":
             check_strategy(trainer, type(self).__name__)
-            if trainer.ckpt_path or self._state.get("trainer_step") != trainer.global_step:
+            self._loaded = {}
+            if self._state.get("trainer_step") != trainer.global_step:
                 self._state = {}  # Only a second `fit` that goes on from the first continues its log.
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
@@ -102,20 +103,22 @@ class GradientMonitor(Driver, Callback):
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             opening.rehearse(trainer, self._options)
             return
-        self._progress, self._metrics = Progress(trainer, self._state.get("raw_steps", 0)), LoggedMetrics()
-        session = opening.open_session(self._progress, self._options, self._state, self._log_to_logger)
+        state, self._loaded = self._loaded if trainer.ckpt_path else self._state, {}
+        self._progress = Progress(trainer, state.get("raw_steps", 0))
+        self._metrics = LoggedMetrics(self._progress)
+        session = opening.open_session(self._progress, self._options, state, self._log_to_logger)
         self._begin(session)
-        self._progress.follow_raw_steps(self._on_raw_step)
+        self._progress.follow_raw_steps(self._on_step)
         self._leave_word()
 
     def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._take_epoch_metrics()
-        self._end(failed=False)
+        self._finish()
 
     def on_exception(
         self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException
     ) -> None:
-        self._end(failed=True)
+        self._abandon()
 
     # A step
 
@@ -123,7 +126,7 @@ class GradientMonitor(Driver, Callback):
     def on_train_batch_start(
         self, session: Session, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
     ) -> None:
-        self._take_late_metrics(session, hook="on_train_batch_end")
+        self._metrics.take_late(session, hook="on_train_batch_end")
         self._progress.start_batch(batch_idx)
         session.schedule.step = self._progress.step
         if self._progress.starts_window:
@@ -143,18 +146,15 @@ class GradientMonitor(Driver, Callback):
     def on_after_backward(self, session: Session, trainer: "Trainer", pl_module: "LightningModule") -> None:
         session.taps.in_backward = False
         if self._progress.is_live():
-            self._progress.batch_had_backward = self._progress.step_had_backward = True
+            self._progress.note_backward()
             if self._progress.may_step and session.is_watching:
-                session.note(self._metrics.of_steps(trainer))
+                self._metrics.take_early(session)
                 session.read(scale_of(trainer))
 
-    @recording
     def on_before_optimizer_step(
-        self, session: Session, trainer: "Trainer", pl_module: "LightningModule", optimizer: Optimizer
+        self, trainer: "Trainer", pl_module: "LightningModule", optimizer: Optimizer
     ) -> None:
-        self._commit(
-            session, optimizer, is_scaled_at_step(trainer, optimizer, self._progress.batch_had_backward)
-        )
+        self._on_step(optimizer)
 
     @recording
     def on_train_batch_end(
@@ -168,7 +168,7 @@ class GradientMonitor(Driver, Callback):
     ) -> None:
         session.taps.disarm()
         session.settle()
-        self._take_late_metrics(session)
+        self._metrics.take_late(session)
         session.end_batch()
 
     # Between steps. A batch that is cut short has no `on_train_batch_end`, so the taps come off here too.
@@ -176,16 +176,16 @@ class GradientMonitor(Driver, Callback):
     @recording
     def on_validation_start(self, session: Session, trainer: "Trainer", pl_module: "LightningModule") -> None:
         session.taps.disarm()
-        self._take_late_metrics(session, hook="on_train_batch_end")
+        self._metrics.take_late(session, hook="on_train_batch_end")
 
     @recording
     def on_validation_end(self, session: Session, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        _write(session, self._progress.step, trainer.current_epoch, self._metrics.of_epochs(trainer))
+        self._metrics.take_reduced(session, trainer.current_epoch)
 
     @recording
     def on_train_epoch_end(self, session: Session, trainer: "Trainer", pl_module: "LightningModule") -> None:
         session.taps.disarm()
-        self._take_late_metrics(session, hook="on_train_batch_end")
+        self._metrics.take_late(session, hook="on_train_batch_end")
         self._progress.ended_epoch = trainer.current_epoch
 
     @recording
@@ -206,48 +206,23 @@ class GradientMonitor(Driver, Callback):
         if self._session:
             self._session.outlet.flush()
             self._keep_state(self._session)
-        return self._state
+        return self._loaded or self._state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Only kept for `on_train_start`: the `Tuner` loads state too, without going on to train."""
-        self._state = state_dict
-
-    def _commit(self, session: Session, optimizer: Optimizer, is_scaled: bool) -> None:
-        progress, trainer = self._progress, self._progress.trainer
-        if not progress.is_live() or (index := progress.index_of(optimizer)) is None:
-            return
-        session.note(self._metrics.of_steps(trainer))
-        is_empty = progress.is_automatic and not progress.step_had_backward
-        if session.needs_reading(index):
-            reading = session.read(scale_of(trainer), is_scaled=is_scaled)
-            if not progress.is_automatic:
-                is_empty = not reading.observation(index, progress.step).has_grad.any()
-                if not (is_empty or progress.step_had_backward):
-                    progress.warn_once(BARE_BACKWARD)
-        progress.commit()
-        accumulation = trainer.accumulate_grad_batches if progress.is_automatic else None
-        if session.commit(index, trainer.current_epoch, accumulation=accumulation, is_empty=is_empty):
-            progress.recorded = progress.step, trainer.current_epoch
-        if not progress.is_automatic:  # This batch may hold another step.
-            session.arm()
+        self._loaded = state_dict
 
     @recording
-    def _on_raw_step(self, session: Session, optimizer: Optimizer) -> None:
-        self._commit(session, optimizer, is_scaled=True)
-
-    def _take_late_metrics(self, session: Session, hook: str | None = None) -> None:
-        """What is logged after a batch's step still belongs to that step."""
-        metrics = self._metrics.of_steps(self._progress.trainer, hook)
-        if self._progress.recorded:
-            _write(session, *self._progress.recorded, metrics)
-        elif not self._progress.has_stepped:
-            session.note(metrics)
+    def _on_step(self, session: Session, optimizer: Optimizer) -> None:
+        if self._progress.is_live():
+            self._metrics.take_early(session)
+            self._progress.commit(session, optimizer)
 
     @recording
     def _take_epoch_metrics(self, session: Session) -> None:
         """Lightning reduces these after the last hook of their epoch."""
         if (epoch := self._progress.ended_epoch) is not None:
-            _write(session, self._progress.step, epoch, self._metrics.of_epochs(self._progress.trainer))
+            self._metrics.take_reduced(session, epoch)
 
     def _keep_state(self, session: Session) -> None:
         steps = {"trainer_step": self._progress.trainer.global_step, "raw_steps": self._progress.raw_steps}
@@ -265,10 +240,5 @@ class GradientMonitor(Driver, Callback):
             finally:
                 self._keep_state(session)
                 self._leave_word()
-            if not failed and self._progress.step_had_backward and self._progress.step == 0:
+            if not failed and self._progress.had_backward and self._progress.step == 0:
                 self._progress.warn_once(NO_STEP)
-
-
-def _write(session: Session, step: int, epoch: int, metrics: dict[str, Tensor]) -> None:
-    if metrics:
-        session.outlet.record(step, epoch, (), Numbers(metrics).values())

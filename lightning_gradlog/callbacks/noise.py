@@ -11,12 +11,13 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from ..capture import noise, sharding
+from ..capture.driver import is_still_scaled
 from ..capture.hooks import Uncopied, untraced
 from ..capture.parameters import Inventory
 from ..capture.patterns import Patterns, Selection, parse_patterns, require_any, select
 from ..notices import warn
 from ..options import check_choice
-from .base import Callback, check_strategy, is_scaled_at_step, ranks_of, scale_of, trained_model
+from .base import Callback, check_strategy, ranks_of, scale_of, trained_model
 from .monitor import GradientMonitor
 
 if TYPE_CHECKING:
@@ -70,7 +71,7 @@ class GradientNoise(Callback):
             check_strategy(trainer, type(self).__name__)
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self._ranks = ranks_of(trainer)
+        self._ranks, self._has_added = ranks_of(trainer), False
         selection = self._select(trainer)
         require_any(selection, self._include, self._exclude)
         for sentence in selection.idle if trainer.is_global_zero else ():
@@ -104,7 +105,7 @@ class GradientNoise(Callback):
                 callback.on_before_optimizer_step(trainer, pl_module, optimizer)
         if not self._inventory.is_current(trainer.optimizers):
             self._select(trainer)
-        std = self._std_now(trainer, is_scaled=is_scaled_at_step(trainer, optimizer, self._backwards > 0))
+        std = self._std_now(trainer, is_scaled=is_still_scaled(trainer.scaler, [optimizer]))
         stepping = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
         for index in self._indices:
             tensor = self._inventory.tensors[index]
@@ -115,11 +116,17 @@ class GradientNoise(Callback):
                     self._inventory.spread(index, tensor.grad).number,
                 )
                 noisy = noise.add_noise(tensor.grad, std, noise.generator(tensor.device, self._seed, *labels))
+                self._has_added = True
                 if noisy is not tensor.grad:
                     tensor.grad = noisy
 
     def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._unhook()
+        if not self._has_added and trainer.is_global_zero:
+            warn(
+                "GradientNoise has added no noise: no selected gradient came its way. Under manual "
+                "optimization, use self.manual_backward(loss) and step what self.optimizers() returns."
+            )
 
     def on_exception(
         self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException
@@ -169,6 +176,7 @@ class GradientNoise(Callback):
             )
         # Each rank's gradient is later divided by the number of ranks, and this noise with it.
         std = self._std_now(trainer, is_scaled=True) * self._ranks.batches
+        self._has_added = True
         return noise.add_noise(gradient.clone(), std, self._sources[name])
 
     def _unhook(self) -> None:

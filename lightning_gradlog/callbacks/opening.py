@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from ..capture.hooks import has_compiled_parts
 from ..capture.outlet import Start
 from ..capture.session import Loop, Session
 from ..capture.targets import Targets
@@ -31,7 +32,9 @@ def open_session(
         optimizers=lambda: trainer.optimizers,
         ranks=ranks_of(trainer),
         every_n_steps=options.every_n_steps or trainer.log_every_n_steps or 50,  # type: ignore[attr-defined]
-        is_live=progress.is_live,
+        is_manual=not progress.is_automatic,
+        is_in_step=progress.is_in_step,
+        may_be_compiled=has_compiled_parts(trained_model(trainer)),
         on_rows=_sender(trainer, options) if log_to_logger else None,
     )
     return Session(

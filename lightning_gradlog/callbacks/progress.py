@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING, Any
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from ..capture.driver import is_still_scaled
+from ..capture.session import Session
 from ..notices import warn
+from .base import scale_of
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -27,10 +30,10 @@ RAW_CLOSURE = (
 
 
 class Progress:
-    """Counts steps, also those of raw optimizers, which `trainer.global_step` leaves out.
+    """Counts steps, also those that `trainer.global_step` leaves out, such as a raw optimizer's.
 
     Attributes:
-        batch_had_backward, step_had_backward: Whether Lightning has run a backward in this batch or step.
+        had_backward: Whether Lightning has run a backward since the last step.
         has_stepped: Whether an optimizer has stepped in this batch.
         recorded: The step and epoch of this batch's last step with rows.
         ended_epoch: The epoch that is over, until the next one starts.
@@ -39,10 +42,11 @@ class Progress:
     def __init__(self, trainer: "Trainer", raw_steps: int) -> None:
         self.trainer, self.raw_steps = trainer, raw_steps
         self.batch_idx = 0
-        self.batch_had_backward = self.step_had_backward = self.has_stepped = False
+        self.had_backward = self.has_stepped = False
         self.recorded: tuple[int, int] | None = None
         self.ended_epoch: int | None = None
         self._committed_at = -1
+        self._uncounted: Optimizer | None = None
         self._open_steps_before = 0
         self._handles: list[RemovableHandle] = []
         self._said: set[str] = set()
@@ -73,26 +77,52 @@ class Progress:
 
     def start_batch(self, batch_idx: int) -> None:
         self.batch_idx, self.recorded = batch_idx, None
-        self.batch_had_backward = self.has_stepped = False
+        self.has_stepped = False
         self._open_steps_before = self._open_steps()
 
-    def commit(self) -> None:
-        self._committed_at, self.has_stepped, self.step_had_backward = self.step, True, False
-
-    def index_of(self, optimizer: Optimizer) -> int | None:
-        return next(
-            (index for index, known in enumerate(self.trainer.optimizers) if known is optimizer), None
+    def is_in_step(self) -> bool:
+        """False also for a forward in another hook, such as one that logs images."""
+        return self.is_live() and self.trainer.lightning_module._current_fx_name in (
+            "training_step",
+            "backward",
         )
+
+    def note_backward(self) -> None:
+        self.had_backward, self._uncounted = True, None
+
+    def commit(self, session: Session, optimizer: Optimizer) -> None:
+        """Record the step that this optimizer is about to take, once, however often it is announced."""
+        trainer, is_manual = self.trainer, not self.is_automatic
+        index = next((index for index, known in enumerate(trainer.optimizers) if known is optimizer), None)
+        if index is None or optimizer is self._uncounted or not self.is_live():
+            return
+        is_empty = not (is_manual or self.had_backward)
+        if session.needs_reading(index):
+            reading = session.read(scale_of(trainer), is_scaled=is_still_scaled(trainer.scaler, [optimizer]))
+            if is_manual and not self.had_backward:
+                is_empty = not reading.observation(index, self.step).has_grad.any()
+                if not is_empty:
+                    self.warn_once(BARE_BACKWARD)
+        self._committed_at, self.has_stepped, self.had_backward = self.step, True, False
+        accumulation = None if is_manual else trainer.accumulate_grad_batches
+        if session.commit(index, trainer.current_epoch, accumulation=accumulation, is_empty=is_empty):
+            self.recorded = self.step, trainer.current_epoch
+        if is_manual:
+            if not self._is_counted():
+                self.raw_steps, self._uncounted = self.raw_steps + 1, optimizer
+            session.arm()  # This batch may hold another step.
 
     def follow_raw_steps(self, on_step: Callable[[Optimizer], None]) -> None:
         """`self.optimizers(use_pl_optimizer=False)` steps past Lightning's hooks, but not past torch's."""
 
         def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if self._open_steps() > self._open_steps_before:
+            closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+            is_lightnings = getattr(getattr(closure, "func", None), "__name__", "") == "_wrap_closure"
+            if self._is_counted() or is_lightnings:
                 return
-            if kwargs.get("closure", args[1] if len(args) > 1 else None) is None:
+            if closure is None:
                 on_step(optimizer)
-                self.raw_steps += 1
+                self._uncounted = None
             else:
                 self.warn_once(RAW_CLOSURE)
 
@@ -108,6 +138,9 @@ class Progress:
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
+
+    def _is_counted(self) -> bool:
+        return self._open_steps() > self._open_steps_before
 
     def _open_steps(self) -> int:
         """The manual steps that Lightning has begun and not completed."""

@@ -1,6 +1,7 @@
 """What the callback and the plain recorder have in common: a session's life, and access to its log."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import wraps
 from multiprocessing.util import Finalize
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
@@ -8,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ..notices import NonFiniteError, warn
 from ..storage.run import Run
@@ -53,8 +55,21 @@ class Driver:
         if session:
             session.close(failed=failed)
 
+    def _finish(self) -> None:
+        try:
+            self._end(failed=False)
+        except Warning:
+            raise
+        except Exception as error:
+            warn(f"The gradient log may lack its last findings or its workbook. The cause: {error!r}")
+
+    def _abandon(self) -> None:
+        """Something has failed already. The rows are written first, and a second fault must not hide it."""
+        with suppress(Exception):
+            self._end(failed=True)
+
     def _end_at_exit(self) -> None:
-        self._end(failed=True)
+        self._abandon()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the options, and no part in the run."""
@@ -80,10 +95,16 @@ def recording(method: Callable[Concatenate[D, Session, P], None]) -> Callable[Co
         except Exception as error:
             if not self._is_alone:
                 raise
-            self._end(failed=True)
+            self._abandon()
             warn(f"Gradient logging has stopped, and training goes on without it. The cause: {error!r}")
 
     return untraced(guarded)
+
+
+def is_still_scaled(scaler: Any, optimizers: Iterable[Optimizer]) -> bool:
+    """Whether the scaler has yet to unscale these optimizers' gradients. It has no public way to tell."""
+    states = scaler._per_optimizer_states if scaler is not None and scaler.is_enabled() else {}
+    return all(id(each) not in states or states[id(each)]["stage"].name == "READY" for each in optimizers)
 
 
 def loss_scale(scaler: Any, device: torch.device) -> Tensor | None:

@@ -26,7 +26,7 @@ class Reading:
         overflowed: Unselected parameters with NaN or inf, which make a loss scaler skip the step too.
         weights: The moments of the selected weights, if they came in the same transfer.
         used_by: The optimizers that have stepped since.
-        is_old: A step or the end of a batch has passed since.
+        may_be_stale: The user's code can have replaced gradients or changed weights since.
     """
 
     targets: Targets
@@ -39,14 +39,14 @@ class Reading:
     pieces: dict[int, Piece]
     gradients: list[Callable[[], Tensor | None]]
     used_by: set[int] = field(default_factory=set)
-    is_old: bool = False
+    may_be_stale: bool = False
 
     def serves(self, optimizer: int) -> bool:
         """Whether these are the gradients that the optimizer is about to apply, give or take clipping."""
         if optimizer in self.used_by or optimizer >= len(self.targets.groups):
             return False
         inventory, group = self.targets.inventory, self.targets.groups[optimizer]
-        if not self.is_old or inventory.is_sharded:  # Ranks that hold shards must all decide alike.
+        if not self.may_be_stale or inventory.is_sharded:  # Ranks that hold shards must all decide alike.
             return True
         now = inventory.gradients(group.indices)
         return all(self.gradients[row]() is gradient for row, gradient in zip(group.rows, now, strict=True))
@@ -165,7 +165,7 @@ class LeftoverProbe:
         if self.parameter.grad is None:
             self._is_cleared = True
         elif len(self.looks) < 64:
-            self.looks.append(measure([sharding.own_part(self.parameter.grad)], norms_only=True))
+            self.looks.append(measure([sharding.own_part(self.parameter.grad)]))
         else:
             self.parameter, self.looks = None, []
 

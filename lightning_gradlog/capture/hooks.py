@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, is_dataclass
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -30,6 +31,26 @@ class Uncopied:
     def __reduce__(self) -> tuple[Any, ...]:
         # `().__init__` takes any arguments and returns None, and unpickles without this library.
         return getattr, ((), "__init__")
+
+
+class Passive(Uncopied):
+    """Leaves no trace in a compiled graph either."""
+
+    def __call__(self, *args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._hook(*args)
+
+
+def has_compiled_parts(model: nn.Module) -> bool:
+    """Whether a module is compiled: wrapped, in place, by Lightning, or by a decorator on a method."""
+    classes = {base for module in model.modules() for base in type(module).__mro__}
+    members = [member for holder in (*model.modules(), *classes) for member in vars(holder).values()]
+    return any(isinstance(member, FunctionType) and _is_compiled(member) for member in members)
+
+
+def _is_compiled(function: FunctionType) -> bool:
+    marks = vars(function)
+    return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
 
 
 class Eager:

@@ -39,7 +39,8 @@ class Measurement:
 def measure(tensors: Sequence[Tensor | None], *, norms_only: bool = False) -> Measurement:
     """Start reducing tensors of any dtype and layout. None gives a row that has seen nothing.
 
-    With `norms_only`, rely only on `SEEN`, `COUNT`, `SQUARES`, and on whether `NONFINITE` is above 0.
+    With `norms_only`, rely only on `SEEN`, `COUNT`, `SQUARES`, and on whether `NONFINITE` is above 0,
+    and `fetch` before the tensors change, since it may look at some of them again.
     """
     result = Measurement(len(tensors))
     fused = _fused_kernel() if os.environ.get("GRADLOG_KERNEL") != "torch" else None

@@ -90,6 +90,10 @@ class Outlet:
             if self._ranks.size > 1:  # When another rank fails, this one may be killed outright.
                 self.journal.write_through()
 
+    def record_between_steps(self, step: int, epoch: int, scalars: Mapping[str, float]) -> None:
+        if self.journal:
+            self.journal.log.add_between_steps(step, epoch, scalars)
+
     def announce(self, step: int, rows: Sequence[Rows], scalars: Mapping[str, float]) -> None:
         if self.journal:
             self.journal.announce(step, rows, scalars)
@@ -120,9 +124,9 @@ class Outlet:
         if silent := [entry.name for entry in targets.modules if entry.name not in fired]:
             warn(
                 f"{listed(silent)} did not run in {counted(self._samples, 'sampled step')}, so there are no "
-                "rows for inputs and outputs there. A module is not seen if it is unused or scripted, if its "
-                ".forward() is called directly, or if a fused operation does its work, as attention does for "
-                "out_proj and dropout. If that is expected, add it to `exclude`."
+                "rows for inputs and outputs there. A module is not seen if it is unused, scripted or called "
+                "by a compiled function, if its .forward() is called directly, or if a fused operation does "
+                "its work, as attention does for out_proj. If that is expected, add it to `exclude`."
             )
         if self._options.save_tensors and not self._has_saved:
             warn(
@@ -142,13 +146,12 @@ class Outlet:
 
     def close(self, *, failed: bool) -> None:
         self._state = "failed" if failed else "finished"
-        # What is left must not keep the model alive.
-        self._parameters = partial(list, self._parameters())
         if not self.journal:
             return
-        news = self._doctor.news(finished=not failed)
         self.journal.close()
-        for finding in news:
+        # What is left must not keep the model alive.
+        self._parameters = partial(list, self._parameters())
+        for finding in self._doctor.news(finished=not failed):
             warn(f"[{finding.rule}] {finding.message}")
         findings = self._doctor.findings(finished=not failed)
         found = dict.fromkeys(f.rule + (" (a note)" if f.severity == "note" else "") for f in findings)

@@ -19,11 +19,14 @@ from ..notices import warn
 from ..options import Options
 from ..storage import files
 from ..storage.schema import DEFAULT_STATS
-from .driver import Driver, loss_scale, recording
+from . import sharding
+from .driver import Driver, is_still_scaled, loss_scale, recording
 from .outlet import Start
 from .parameters import as_optimizers, ranks_of
 from .patterns import Patterns
 from .session import Loop, Session
+
+_open: list["GradientRecorder"] = []
 
 
 class GradientRecorder(Driver):
@@ -83,6 +86,9 @@ class GradientRecorder(Driver):
         self._probe: tuple[Tensor, RemovableHandle] | None = None
         self._optimizers_done = 0
 
+        self._place = options.dirpath or files.normalize("gradlog"), options.name
+        for earlier in [each for each in _open if each._model is model and each._place == self._place]:
+            earlier.close()  # As when a notebook's cell is run again. Its hooks would stay on for ever.
         ranks = ranks_of(model)
         if ranks.size == 1 and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             warn(
@@ -90,9 +96,10 @@ class GradientRecorder(Driver):
                 "log of all ranks, give it the wrapped model, on every rank."
             )
         loop = Loop(model, lambda: self._optimizers, ranks, options.every_n_steps or 50, is_plain=True)
-        session = Session(options, loop, Start(options.dirpath or files.normalize("gradlog")))
+        session = Session(options, loop, Start(self._place[0]))
         self._begin(session)
-        _Termination.hold()
+        _open.append(self)
+        _Termination.catch()
         if options.tracks("update"):
             self._hooks = [each.register_step_post_hook(self._after_update) for each in self._optimizers]
         session.arm()
@@ -109,6 +116,11 @@ class GradientRecorder(Driver):
             raise RuntimeError(
                 "This recorder is closed. Call `step` inside its `with` block, or make a new one."
             )
+        if not self._is_alone and sharding.joins_uneven_inputs(self._model):
+            raise ValueError(
+                "GradientRecorder does not support DDP's join(): a rank that has run out of data would miss "
+                "its collectives. Give all ranks the same number of steps, as DistributedSampler does."
+            )
         numbers = {
             name: _as_number(name, value)
             for name, value in ({"loss": loss} | scalars).items()
@@ -116,11 +128,20 @@ class GradientRecorder(Driver):
         }
         self._step(numbers, int(epoch))
 
+    def discard(self) -> None:
+        """Forget the inputs, outputs and watched tensors since the last `step`.
+
+        Call it after running the model for something other than its own next step: a batch that you
+        skip, or a GAN's generator phase, which runs the discriminator too.
+        """
+        if self._session:
+            self._session.begin_window()
+
     def close(self) -> None:
         """Write all files and take all hooks off. Leaving the `with` block does this."""
         self._settle()
         self._is_closed = True
-        self._end(failed=False)
+        self._finish()
 
     def __enter__(self) -> "GradientRecorder":
         return self
@@ -132,7 +153,7 @@ class GradientRecorder(Driver):
             self.close()
         else:
             self._is_closed = True
-            self._end(failed=True)
+            self._abandon()
 
     @recording
     def _step(self, session: Session, numbers: dict[str, Tensor | float], epoch: int) -> None:
@@ -140,7 +161,8 @@ class GradientRecorder(Driver):
             if "loss" in numbers:
                 session.add_loss(numbers.pop("loss"), is_scaled=False)
             session.note(numbers)
-            session.read(loss_scale(self._scaler, next(self._model.parameters(), torch.empty(0)).device))
+            scale = loss_scale(self._scaler, next(self._model.parameters(), torch.empty(0)).device)
+            session.read(scale, is_scaled=is_still_scaled(self._scaler, self._optimizers))
         session.commit(0, epoch)
         self._optimizers_done = 0
         if not session.awaits_update:
@@ -173,13 +195,13 @@ class GradientRecorder(Driver):
         session.before_backward()
 
     def _end(self, *, failed: bool) -> None:
-        was_open = self._session is not None
         for handle in [*self._hooks, *(self._probe[1:] if self._probe else ())]:
             handle.remove()
         try:
             super()._end(failed=failed)
         finally:
-            if was_open:
+            _open[:] = [each for each in _open if each is not self]
+            if not _open:
                 _Termination.release()
 
     def _end_at_exit(self) -> None:
@@ -194,18 +216,14 @@ class _Termination:
     """While a recorder is open, SIGTERM unwinds the stack as Ctrl-C does, unless the program handles it."""
 
     has_happened = False
-    _holders = 0
 
     @classmethod
-    def hold(cls) -> None:
-        cls._holders += 1
+    def catch(cls) -> None:
         cls._swap(signal.SIG_DFL, cls._exit)
 
     @classmethod
     def release(cls) -> None:
-        cls._holders -= 1
-        if not cls._holders:
-            cls._swap(cls._exit, signal.SIG_DFL)
+        cls._swap(cls._exit, signal.SIG_DFL)
 
     @classmethod
     def _exit(cls, number: int, _: object) -> None:

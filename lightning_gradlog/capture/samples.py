@@ -51,7 +51,7 @@ class Sample:
             self.pieces += [reading.pieces[index] for index in trainable if index in reading.pieces]
         if not (options.tracks("weight", "update") and group.indices):
             return
-        if reading.weights is None or reading.is_old:
+        if reading.weights is None:
             measurement = inventory.measure(group.indices, inventory.weights(group.indices))
             fetch([measurement])
             weights = inventory.merged(measurement, self.ranks)

@@ -1,7 +1,25 @@
 """Which steps are sampled, and when the log is flushed."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+# An optimizer that is due but lets so many steps of others pass, such as a discriminator that starts
+# late, stops being waited for. Otherwise every step would cost as much as a sample.
+_PATIENCE = 100
+
+
+@dataclass
+class _Pace:
+    """`is_slow` marks an optimizer that has come back after all, and is waited for from then on."""
+
+    steps: int = 0
+    waited: int = 0
+    is_slow: bool = False
+
+    @property
+    def is_dormant(self) -> bool:
+        return self.waited >= _PATIENCE and not self.is_slow
 
 
 class Schedule:
@@ -12,27 +30,37 @@ class Schedule:
     """
 
     def __init__(
-        self, every: int, flush_every: int, step: int, optimizers: int, counts: Sequence[int]
+        self, every: int, flush_every: int, step: int, optimizers: int, state: Mapping[str, Any]
     ) -> None:
-        self.every, self._flush_every, self.optimizers = every, flush_every, optimizers
+        self.every, self._flush_every = every, flush_every
         self.step = self._flushed_at = step
-        if sum(counts) != step:  # The checkpoint was made without us: suppose that they took turns.
-            counts = [step // max(optimizers, 1)] * optimizers
-        self._counts = Counter(dict(enumerate(counts)))
+        if state.get("step") == step:
+            self._paces = [_Pace(**pace) for pace in state["paces"]]
+        else:  # The checkpoint was made without us: suppose that the optimizers took turns.
+            self._paces = [_Pace(step // optimizers) for _ in range(optimizers)]
+        self.set_optimizers(optimizers)
 
-    @property
-    def counts(self) -> list[int]:
-        return [self._count(optimizer) for optimizer in range(self.optimizers)]
+    def set_optimizers(self, count: int) -> None:
+        self._paces = [*self._paces, *(_Pace() for _ in range(count))][:count]
 
     def is_due(self, optimizer: int) -> bool:
-        return self._count(optimizer) % self.every == 0
+        if len(self._paces) == 1:
+            return self.step % self.every == 0
+        pace = self._paces[optimizer]
+        return self.every == 1 or (pace.steps % self.every == 0 and not pace.is_dormant)
 
     @property
     def is_any_due(self) -> bool:
-        return any(map(self.is_due, range(self.optimizers)))
+        return any(map(self.is_due, range(len(self._paces))))
 
     def advance(self, optimizer: int) -> None:
-        self._counts[optimizer] = self._count(optimizer) + 1
+        own = self._paces[optimizer]
+        if own.is_dormant:  # This step was not measured, so the next one is its sample.
+            own.is_slow = True
+        else:
+            own.steps += 1
+        for pace in self._paces:
+            pace.waited = 0 if pace is own or pace.steps % self.every else pace.waited + 1
         self.step += 1
 
     def take_flush(self) -> bool:
@@ -41,5 +69,5 @@ class Schedule:
         self._flushed_at = self.step
         return is_time
 
-    def _count(self, optimizer: int) -> int:
-        return self.step if self.optimizers == 1 else self._counts[optimizer]
+    def state(self) -> dict[str, Any]:
+        return {"step": self.step, "paces": [asdict(pace) for pace in self._paces]}

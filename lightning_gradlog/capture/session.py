@@ -34,7 +34,9 @@ class Loop:
     Attributes:
         optimizers: The optimizers as of now.
         is_plain: A hand-written loop: its optimizers step as one, and it does not say when it validates.
-        is_live: False while an optimizer such as LBFGS evaluates a step again.
+        is_manual: The user's code runs between the backward and the step.
+        is_in_step: Whether a tensor that is computed now belongs to the coming step.
+        may_be_compiled: Whether the model's forward may run in compiled code.
         on_rows: Is given each step's rows, on rank 0.
     """
 
@@ -43,7 +45,9 @@ class Loop:
     ranks: Ranks
     every_n_steps: int
     is_plain: bool = False
-    is_live: Callable[[], bool] = lambda: True
+    is_manual: bool = False
+    is_in_step: Callable[[], bool] = lambda: True
+    may_be_compiled: bool = True
     on_rows: Callable[[int, Rows], None] | None = None
 
 
@@ -64,7 +68,7 @@ class Session:
             options.flush_every_n_steps,
             start.step,
             len(self._targets.groups),
-            state.get("counts", ()),
+            state.get("schedule", {}),
         )
         self._sees_every_step = options.guard or loop.every_n_steps == 1
         self._doctor = Doctor(
@@ -76,7 +80,7 @@ class Session:
         )
         self._activations = Activations(self.ranks, lambda key: self._targets.is_saved(key.module))
         self.taps = Taps(
-            loop.model, options.track, self._activations, loop.is_live, sees_validation=loop.is_plain
+            loop.model, options.track, self._activations, loop.is_in_step, sees_validation=loop.is_plain
         )
         self.probes: defaultdict[int, LeftoverProbe] = defaultdict(LeftoverProbe)
         self._reading: Reading | None = None
@@ -101,13 +105,17 @@ class Session:
     def arm(self) -> None:
         """Put the taps on if the coming step may be sampled, and take them off if not."""
         self._keep_up()
+        if self._was_given_up():
+            self.begin_window()
         if self.schedule.is_any_due:
-            self.taps.arm(self._targets.modules)
+            self.taps.arm(self._targets.modules, eagerly=self._loop.may_be_compiled)
         else:
             self.taps.disarm()
 
     def before_backward(self) -> None:
         self._reading = None
+        if self._was_given_up():
+            self._losses = Losses()
         for probe in self.probes.values():
             probe.look()
 
@@ -130,10 +138,11 @@ class Session:
             self._doctor.wants_rows(n, reading.observation(n, self.schedule.step)) for n in groups
         ):
             reading = self._read(scale, is_scaled, is_sample=True, with_pieces=False)
-        self._reading = reading
+        self._reading, reading.may_be_stale = reading, self._loop.is_manual
         return reading
 
     def needs_reading(self, optimizer: int) -> bool:
+        self._keep_up()
         is_wanted = self._options.guard or self.schedule.is_due(optimizer)
         return is_wanted and not (self._reading and self._reading.serves(optimizer))
 
@@ -161,7 +170,6 @@ class Session:
                 trouble = self._examine(reading, optimizer, seen, is_recorded)
         if reading:
             reading.used_by.add(optimizer)
-            reading.is_old = True
         self.begin_window()
         if trouble and self._options.on_nonfinite == "raise":
             self._unsettled = None
@@ -189,15 +197,12 @@ class Session:
             self.outlet.save_tensors(sample.step, sample.pieces)
 
     def end_batch(self) -> None:
-        if self._reading:
-            self._reading.is_old = True
         if self.schedule.take_flush():
             self.outlet.flush()
 
     def state(self) -> dict[str, Any]:
         """For a checkpoint. Builtins only, since anything else would stop it from loading."""
-        state = {"step": self.schedule.step, "counts": self.schedule.counts, "doctor": self._doctor.state()}
-        return state | self.outlet.state()
+        return {"schedule": self.schedule.state(), "doctor": self._doctor.state()} | self.outlet.state()
 
     def close(self, *, failed: bool) -> None:
         """Runs no collective. After a failure, it is not known whether the last update happened."""
@@ -218,7 +223,13 @@ class Session:
     def _keep_up(self) -> None:
         if not self._targets.inventory.is_current(self._loop.optimizers()):
             self._aim()
-            self.schedule.optimizers = len(self._targets.groups)
+            self.schedule.set_optimizers(len(self._targets.groups))
+
+    def _was_given_up(self) -> bool:
+        """Whether the user has cleared all gradients since the last backward, as for a bad batch."""
+        inventory = self._targets.inventory
+        is_possible = self._loop.is_manual and self._losses.count > 0 and not inventory.is_flattened
+        return is_possible and all(tensor.grad is None for tensor in inventory.tensors)
 
     def _read(self, scale: Tensor | None, is_scaled: bool, *, is_sample: bool, with_pieces: bool) -> Reading:
         along = [look for probe in self.probes.values() for look in probe.looks]
@@ -231,7 +242,7 @@ class Session:
             scale=scale,
             is_scaled=is_scaled,
             is_sample=is_sample,
-            with_weights=self._options.tracks("weight", "update"),
+            with_weights=self._options.tracks("weight", "update") and not self._loop.is_manual,
             with_pieces=with_pieces and self._options.tracks("grad"),
             along=along,
         )

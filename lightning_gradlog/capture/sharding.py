@@ -90,6 +90,10 @@ def is_parallel(model: nn.Module) -> bool:
     return any(isinstance(m, wrappers) for m in model.modules()) or any(map(is_dtensor, model.parameters()))
 
 
+def joins_uneven_inputs(model: nn.Module) -> bool:
+    return bool(getattr(vars(model).get("_join_config"), "enable", False))
+
+
 def reshard(model: nn.Module) -> None:
     """After a forward without a backward, FSDP2 leaves gathered stand-ins in place of its parameters."""
     for module in model.modules():

@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from ..notices import warn
 from . import hooks
 from .activations import Activations, Key
-from .hooks import Eager, GradientHook, Uncopied
+from .hooks import Eager, GradientHook, Passive
 from .names import NamedModule
 
 T = TypeVar("T", bound=Tensor)
@@ -57,7 +57,7 @@ class Taps:
         model: The whole model.
         kinds: The tracked kinds.
         into: Takes the tensors.
-        is_live: Whether the step is still to be recorded, and this is not a repeat such as LBFGS makes.
+        is_in_step: Whether a tensor that is computed now belongs to the coming step.
         sees_validation: Whether hooks stay on through validation, which must then be told from training.
 
     Attributes:
@@ -69,40 +69,40 @@ class Taps:
         model: nn.Module,
         kinds: Sequence[str],
         into: Activations,
-        is_live: Callable[[], bool],
+        is_in_step: Callable[[], bool],
         *,
         sees_validation: bool,
     ) -> None:
-        self._model, self._kinds, self._into, self._is_live = model, kinds, into, is_live
+        self._model, self._kinds, self._into, self._is_in_step = model, kinds, into, is_in_step
         self._sees_validation = sees_validation
         self._handles: list[RemovableHandle | GradientHook] = []
         self._module_names: set[str] = set()
         self._holds_eager = self._in_training_forward = self._has_warned = self.in_backward = False
 
-    def arm(self, modules: Sequence[NamedModule]) -> None:
+    def arm(self, modules: Sequence[NamedModule], *, eagerly: bool) -> None:
         if self in _armed:
             return
         _armed.append(self)
         self._module_names = {entry.name for entry in modules}
-        if modules:
+        if modules and eagerly:
             Eager.hold()
             self._holds_eager = True
         for entry in modules:
             with suppress(RuntimeError):  # Scripted modules take no hooks, and are reported as silent.
                 if "input" in self._kinds:
-                    before = Uncopied(partial(self._before, entry))
+                    before = Passive(partial(self._before, entry))
                     self._handles.append(entry.module.register_forward_pre_hook(before, with_kwargs=True))
                 if "output" in self._kinds or "output_grad" in self._kinds:
                     self._handles.append(
-                        entry.module.register_forward_hook(Uncopied(partial(self._after, entry)))
+                        entry.module.register_forward_hook(Passive(partial(self._after, entry)))
                     )
         if modules and self._sees_validation:
             with suppress(RuntimeError):
                 self._handles.append(
-                    self._model.register_forward_pre_hook(Uncopied(self._enter), prepend=True)
+                    self._model.register_forward_pre_hook(Passive(self._enter), prepend=True)
                 )
                 self._handles.append(
-                    self._model.register_forward_hook(Uncopied(self._leave), always_call=True)
+                    self._model.register_forward_hook(Passive(self._leave), always_call=True)
                 )
 
     def disarm(self) -> None:
@@ -144,7 +144,7 @@ class Taps:
         with_gradient: bool = False,
         is_relu: bool = False,
     ) -> None:
-        if not self._is_live():
+        if not self._is_in_step():
             return
         if self._sees_validation and not (self._in_training_forward or hooks.is_recording_graph()):
             return
@@ -164,7 +164,7 @@ class Taps:
         self._into.expect(key, tensor, doubtful)
 
         def receive(gradient: Tensor) -> None:
-            if not self._is_live():
+            if not self._is_in_step():
                 return
             is_training_loss = self.in_backward or hooks.is_full_backward()
             again = hooks.keeps_graph()

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 import pandas as pd
 
-from ..notices import LogError
+from ..notices import LogError, counted
 from . import files
 from .schema import Table, frame_lines
 from .tables import Source
@@ -23,7 +23,8 @@ class AppendFile:
 
     Attributes:
         size: The bytes of the file that are known to be whole.
-        dropped: The lines given up, oldest first, because more than `MAX_UNWRITTEN_BYTES` were waiting.
+        dropped: The lines that are lost: the oldest, once more than `MAX_UNWRITTEN_BYTES` wait, and any that
+            vanish from the file.
     """
 
     def __init__(self, table: Table, path: str) -> None:
@@ -34,6 +35,7 @@ class AppendFile:
         self.size: int
         self._ending: bytes
         self._interrupted: bool
+        self._lines: int
         self._adopt()
 
     @property
@@ -58,6 +60,7 @@ class AppendFile:
                 file.truncate(self.size)
                 file.seek(self.size)
                 file.write(data)
+            self._lines += data.count(b"\n")
             # One statement, so that Ctrl-C cannot leave these lines both written and waiting.
             self.size, self._ending, self._unwritten, self.unwritten_bytes, self._interrupted = (
                 self.size + len(data),
@@ -71,8 +74,7 @@ class AppendFile:
     def move(self, path: str) -> None:
         """Go on in another file, which starts as a copy of all that can be recovered of this one."""
         self._recover(path)
-        self.path = path
-        self._adopt()
+        self._go_on_in(path)
 
     def source(self) -> Source:
         """Every line, written or not."""
@@ -88,7 +90,8 @@ class AppendFile:
 
     def _adopt(self) -> None:
         with open(self.path, "rb") as file:
-            self.size = file.seek(0, os.SEEK_END)
+            self._lines = sum(block.count(b"\n") for block in iter(lambda: file.read(1 << 20), b""))
+            self.size = file.tell()
             file.seek(max(0, self.size - (1 << 16)))
             self._ending = _ending(file.read())
         self._interrupted = False
@@ -113,28 +116,42 @@ class AppendFile:
         return same_ends and (size == self.size or self._interrupted)
 
     def _mend(self) -> str:
-        changed = os.path.exists(self.path)
-        backup = keep_copy(self.path) if changed else None
-        recovered = self._recover(self.path)
-        self._adopt()
-        what = f"was changed by another program (that version is now {backup})" if changed else "vanished"
-        outcome = "with its earlier rows" if recovered else "but its earlier rows are gone"
+        backup = keep_copy(self.path) if os.path.exists(self.path) else None
+        try:
+            self._recover(self.path)
+        except BaseException:
+            if backup:  # The next flush tries again, and would leave one more.
+                os.remove(backup)
+            raise
+        missing = self._go_on_in(self.path)
+        what = f"was changed by another program (that version is now {backup})" if backup else "vanished"
+        outcome = (
+            f"but {counted(missing, 'earlier row')} could not be recovered"
+            if missing
+            else "with its earlier rows"
+        )
         return f"{self.path} {what}. It has been written again, {outcome}."
 
-    def _recover(self, target: str) -> bool:
+    def _go_on_in(self, path: str) -> int:
+        """Returns how many lines that file lacks."""
+        self.path, written = path, self._lines
+        self._adopt()
+        missing = max(written - self._lines, 0)
+        self.dropped += missing
+        return missing
+
+    def _recover(self, target: str) -> None:
         with files.replacing(target) as copy:
             if held := self._held_if_sound():
                 held.seek(0)
                 shutil.copyfileobj(held, copy)
                 copy.truncate(self.size)
-                return True
+                return
             try:
                 size = self.size if self._interrupted else None
                 Source(self.table, self.path, size).consume(lambda rows: write_table(copy, self.table, rows))
             except (LogError, FileNotFoundError, IsADirectoryError, NotADirectoryError):
                 write_table(copy, self.table, [])
-                return self.size == len(self.table.header)
-        return True
 
     def _held_if_sound(self) -> BinaryIO | None:
         with suppress(OSError):  # On a network drive, the handle of a deleted file goes stale.

@@ -45,11 +45,7 @@ class Claim:
         return claim if claim._take_lock() else None
 
     def is_lost(self, writer: str) -> bool:
-        try:
-            with files.open_binary(self.location.path(".json")) as file:
-                return bool(json.load(file)["writer"] != writer)
-        except (FileNotFoundError, ValueError, TypeError, KeyError):
-            return False
+        return bool(files.peek_meta(self.location.path(".json")).get("writer", writer) != writer)
 
     def release(self) -> None:
         if lock := self._lock:

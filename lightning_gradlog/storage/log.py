@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from ..notices import LogError, warn
@@ -25,10 +26,17 @@ class Log:
         step: The step that training starts from.
         state: The `state()` of the log that this one continues.
         nearby: More folders in which to look for that log, in case it has been moved.
+        description: What the JSON file starts with.
     """
 
     def __init__(
-        self, folder: str, name: str, step: int, state: Mapping[str, Any] | None, nearby: Iterable[str] = ()
+        self,
+        folder: str,
+        name: str,
+        step: int,
+        state: Mapping[str, Any] | None,
+        nearby: Iterable[str],
+        description: Mapping[str, Any],
     ) -> None:
         state = state or {}
         self._name = name
@@ -44,16 +52,21 @@ class Log:
         in_place = Claim.existing(old[0]) if old and old[0].folder == folder else None
         self._claim = in_place or Claim.new(folder, name, self._writer)
         try:
-            if old and not self._carry_over(*old, step):
+            if old and in_place and (error := self._carry_over(*old, step)):
+                in_place.release()
+                self._claim, in_place = Claim.new(folder, name, self._writer), None
+                if isinstance(error, OSError):
+                    warn(
+                        f"Cannot go on in the old log ({error}), so its copy is {self.location.path('.csv')}."
+                    )
+            if old and not in_place and (error := self._carry_over(*old, step)):
+                self._warn_unreadable(error)
                 old = None
-                if in_place:
-                    in_place.release()
-                    self._claim = Claim.new(folder, name, self._writer)
             for table in () if old else TABLES:
                 with files.replacing(self._working_path(table)) as file:
                     file.write(table.header)
             self._tables = {table.suffix: AppendFile(table, self._working_path(table)) for table in TABLES}
-            self.write_meta({})
+            self.write_meta(description)
         except BaseException:
             self._claim.release()
             raise
@@ -76,13 +89,14 @@ class Log:
         self._tables[ROWS.suffix].add([row_line(step, epoch, rows.kind, *record) for record in records])
 
     def add_scalars(self, step: int, epoch: int, scalars: Mapping[str, float]) -> None:
-        """A step has one value for a name: the first."""
-        if step > self._scalars_step:
-            self._scalars_step, self._scalars = step, set()
-        if step == self._scalars_step:
-            scalars = {name: value for name, value in scalars.items() if name not in self._scalars}
-            self._scalars.update(scalars)
         self._tables[SCALARS.suffix].add([scalar_line(step, epoch, *item) for item in scalars.items()])
+
+    def add_between_steps(self, step: int, epoch: int, scalars: Mapping[str, float]) -> None:
+        """Scalars from before `step`, which a resume at that step keeps, and so must not get again."""
+        if step != self._scalars_step:
+            self._scalars_step, self._scalars = step, set()
+        self.add_scalars(step, epoch, {k: value for k, value in scalars.items() if k not in self._scalars})
+        self._scalars.update(scalars)
 
     def keep_claim(self) -> None:
         """If another run has resumed this log where there are no locks, leave it to that run."""
@@ -107,11 +121,15 @@ class Log:
     def move(self, folder: str, name: str) -> None:
         """Go on at a new location, with all rows so far. What is at the old one stays."""
         claim = Claim.new(folder, name, self._writer)
+        old = self.location
         self._claim.release()
         self._claim = claim
         if not files.is_remote(folder):
             for suffix, file in self._tables.items():
                 file.move(self.location.path(suffix))
+        with suppress(Exception):  # The rows matter more, and the old folder may be out of reach.
+            for step in old.tensor_steps():
+                files.copy(old.tensor_path(step), self.location.tensor_path(step))
 
     def run(self, description: Mapping[str, Any]) -> Run:
         """Everything logged so far, written or not."""
@@ -170,7 +188,7 @@ class Log:
         saved = Location(state["folder"], state["stem"])
         try:
             old = resume.find_log(saved, self._lineage[0]["id"], folders)
-        except LogError as error:
+        except (LogError, OSError) as error:
             self._warn_unreadable(error)
             return None
         if old is None:
@@ -180,22 +198,33 @@ class Log:
             )
         return old
 
-    def _warn_unreadable(self, error: LogError) -> None:
-        warn(f"{error} That log is left as it is, and a new one starts at step {self._lineage[-1]['start']}.")
+    def _warn_unreadable(self, error: Exception) -> None:
+        warn(
+            f"Cannot read the log of this checkpoint: {str(error).rstrip('.')}. That log is left as it is, "
+            f"and a new one starts at step {self._lineage[-1]['start']}."
+        )
 
-    def _carry_over(self, old: Location, meta: dict[str, Any], step: int) -> bool:
+    def _carry_over(self, old: Location, meta: dict[str, Any], step: int) -> Exception | None:
+        """Returns what stood in the way. No table is replaced until both are drafted and the rest is safe."""
         try:
-            last_steps = [
-                resume.carry_table(table, old, meta, self._lineage, self._working_path(table), self.location)
-                for table in TABLES
-            ]
-        except LogError as error:
-            self._warn_unreadable(error)
-            return False
-        resume.carry_tensors(old, self.location, meta, self._lineage)
+            with ExitStack() as drafts:
+                last_steps = [
+                    resume.carry_table(
+                        table,
+                        old,
+                        meta,
+                        self._lineage,
+                        drafts.enter_context(files.replacing(self._working_path(table))),
+                        self.location,
+                    )
+                    for table in TABLES
+                ]
+            resume.carry_tensors(old, self.location, meta, self._lineage)
+        except (LogError, OSError) as error:
+            return error
         if last_steps[0] < self._last_step < step:
             warn(
                 f"{old.path(ROWS.suffix)} lacks the rows from step {last_steps[0] + 1} to step "
                 f"{self._last_step}, which came before this checkpoint. The log goes on with a gap there."
             )
-        return True
+        return None

@@ -100,7 +100,7 @@ def _holds_rows(path: str) -> bool:
     """A damaged log counts too, if its JSON file vouches for it, so that opening it tells what is wrong."""
     try:
         with files.open_binary(path) as file:
-            return has_log_header(file.read(START_BYTES)) or _started(path) is not None
+            return has_log_header(file.read(START_BYTES)) or bool(_meta_of(path))
     except (IsADirectoryError, FileNotFoundError):
         return False
 
@@ -131,18 +131,14 @@ def _expand(folder: str, pattern: str) -> list[str]:
     return [files.join(parent, name, tail) for name in files.names_in(parent) if name.startswith("version_")]
 
 
-def _age(path: str) -> tuple[float, str]:
-    """When the log was started. Copying changes file times, so they only count without the JSON."""
-    if (started := _started(path)) is not None:
-        return started, path
+def _age(path: str) -> tuple[float, float, str]:
+    """When the log was started, and last written. Copying changes file times, so they are a last resort."""
+    meta = _meta_of(path)
+    if isinstance(meta.get("started"), int | float):
+        return meta["started"], meta.get("updated", 0), path
     fs, inner = files.filesystem(path)
-    return fs.modified(inner).timestamp(), path
+    return fs.modified(inner).timestamp(), 0, path
 
 
-def _started(path: str) -> float | None:
-    try:
-        with files.open_binary(os.path.splitext(path)[0] + ".json") as file:
-            meta = json.load(file)
-        return float(meta["started"]) if "gradlog_format" in meta else None
-    except (OSError, ValueError, TypeError, KeyError):
-        return None
+def _meta_of(path: str) -> dict[str, Any]:
+    return files.peek_meta(os.path.splitext(path)[0] + ".json")

@@ -4,7 +4,6 @@ Each line is checked and spelled again as the format has it, and pandas reads th
 numbers are, to the last bit, those that the file would give if nobody had touched it.
 """
 
-import json
 import os
 from collections.abc import Mapping
 from typing import Any, BinaryIO
@@ -84,14 +83,8 @@ def _check_header(dialect: Dialect, table: Table, path: str) -> None:
 
 
 def _meta_beside(path: str, table: Table) -> dict[str, Any]:
-    """The log's JSON file. It only helps here; it is the reader that reports its faults."""
     stem = path.removesuffix(table.suffix) if path.endswith(table.suffix) else os.path.splitext(path)[0]
-    try:
-        with files.open_binary(f"{stem}.json") as file:
-            meta = json.load(file)
-    except (OSError, ValueError):
-        return {}
-    return meta if isinstance(meta, dict) and "gradlog_format" in meta else {}
+    return files.peek_meta(f"{stem}.json")
 
 
 def _restore_sizes(frame: pd.DataFrame, rounded: dict[int, int], sizes: Mapping[str, Any], path: str) -> None:

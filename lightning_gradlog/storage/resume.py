@@ -54,9 +54,9 @@ def find_log(saved: Location, root: str, folders: Iterable[str]) -> tuple[Locati
 
 
 def carry_table(
-    table: Table, old: Location, meta: dict[str, Any], lineage: list[Segment], target: str, new: Location
+    table: Table, old: Location, meta: dict[str, Any], lineage: list[Segment], kept: BinaryIO, new: Location
 ) -> int:
-    """Write the rows of `lineage` to the local file `target`, and set the rest aside at `new`.
+    """Write the rows of `lineage` to the draft `kept`, and set the rest aside at `new`.
 
     Returns the last step that was carried over, or -1.
     """
@@ -76,13 +76,14 @@ def carry_table(
                 aside.write(f"{line[:-1]},{segment}\n".encode())
             last_step = chunk["global_step"].to_numpy()[keep].max(initial=last_step)
             yield chunk[keep]
-        if _has_left(written_by, lineage):
-            restored = _restore(table, old.path(suffix), written_by, lineage)
-            last_step = restored["global_step"].to_numpy().max(initial=last_step)
-            yield restored
+        restored = _restore(table, old.path(suffix), lineage)
+        # What the log still holds may have been set aside once too, and restored since.
+        is_elsewhere = _segments(table, restored, written_by) != _segments(table, restored, lineage)
+        restored = restored[is_elsewhere | (restored["global_step"] > last_step)]
+        last_step = restored["global_step"].to_numpy().max(initial=last_step)
+        yield restored
 
-    # The rows set aside are safe before the file that held them is replaced.
-    with tempfile.TemporaryFile() as aside, files.replacing(target) as kept:
+    with tempfile.TemporaryFile() as aside:
         source.consume(lambda chunks: write_table(kept, table, sort_out(chunks, aside)))
         if old == new and source.path and _was_edited(source.path, table):
             keep_copy(source.path)
@@ -119,17 +120,7 @@ def _segments(table: Table, rows: pd.DataFrame, lineage: list[Segment]) -> NDArr
     return segments
 
 
-def _has_left(written_by: list[Segment], lineage: list[Segment]) -> bool:
-    """Whether the log took another branch at or before the checkpoint."""
-    *past, resumed = lineage
-    return [
-        segment for segment in written_by if segment in past or segment["start"] <= resumed["start"]
-    ] != past
-
-
-def _restore(
-    table: Table, superseded: str, written_by: list[Segment], lineage: list[Segment]
-) -> pd.DataFrame:
+def _restore(table: Table, superseded: str, lineage: list[Segment]) -> pd.DataFrame:
     """The rows of this lineage that an earlier resume set aside."""
     if not (files.exists(superseded) and _starts_with(superseded, _aside_header(table))):
         return table.empty()
@@ -139,14 +130,7 @@ def _restore(
             row, _, segment = line.rstrip().rpartition(b",")
             lines.get(segment.decode(errors="replace"), []).append(row + b"\n")
         found = {id: Source(table, None, unwritten=b"".join(rows)).read() for id, rows in lines.items()}
-    # What the log still holds may have been set aside once too, and restored since.
-    rows = concat(
-        table,
-        [
-            rows[(_segments(table, rows, lineage) == id) & (_segments(table, rows, written_by) != id)]
-            for id, rows in found.items()
-        ],
-    )
+    rows = concat(table, [rows[_segments(table, rows, lineage) == id] for id, rows in found.items()])
     return rows.drop_duplicates([column for column in ("global_step", "kind", "name") if column in rows])
 
 

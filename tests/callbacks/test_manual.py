@@ -155,6 +155,83 @@ def test_a_raw_step_with_a_closure_is_reported_and_not_logged_wrongly():
         assert fit(Manual(step), batches(2), monitor()).frame.empty
 
 
+def test_gradients_that_the_user_replaces_are_logged_as_the_optimizer_gets_them():
+    def step(module, batch, index):
+        module.net.zero_grad()
+        module.manual_backward(mse(module.net, batch) / 4)
+        for parameter in module.net.parameters():
+            parameter.grad = 4 * parameter.grad
+        module.optimizers().step()
+
+    assert_rows(fit(Manual(step), batches(3), monitor()).frame, plain_loop(mlp(), singly(batches(3)))["grad"])
+
+
+def test_weights_are_those_at_the_step_and_not_those_at_a_perturbed_backward():
+    def step(module, batch, index):
+        bias = module.net.fc2.bias.data
+        kept = bias.clone()
+        bias += 5
+        module.manual_backward(mse(module.net, batch))
+        bias.copy_(kept)
+        module.optimizers().step()
+
+    frame = fit(Manual(step), batches(1), monitor("fc2.bias", track="weight")).frame
+    assert_rows(frame, {0: {"net.fc2.bias": mlp().fc2.bias}}, "weight")
+
+
+def test_a_batch_that_is_given_up_leaves_nothing_in_the_next_step():
+    def step(module, batch, index):
+        module.manual_backward(mse(module.net, batch))
+        if index:
+            module.optimizers().step()
+        module.net.zero_grad()
+
+    run = fit(Manual(step), batches(2), monitor("fc1", track="input"))
+    assert run.scalars["loss"].tolist() == pytest.approx([mse(mlp(), batches(2)[1]).item()])
+    assert_rows(run.frame, {0: {"net.fc1": batches(2)[1][0]}}, "input")
+
+
+def test_steps_that_are_hidden_from_global_step_are_counted():
+    class Hiding(Gan):
+        def training_step(self, batch, batch_idx):
+            hidden = self.optimizers()[0]
+            hidden._on_before_step = hidden._on_after_step = lambda: None
+            super().training_step(batch, batch_idx)
+
+    assert_rows(
+        fit(gan := Hiding(), batches(5), monitor(every_n_steps=2)).frame, gan_loop(batches(5), 1, 2)[0]
+    )
+    assert gan.global_step == 5
+
+
+def test_a_raw_optimizer_stepped_by_the_scaler_is_not_unscaled_twice():
+    def step(module, batch, index):
+        scaler = module.trainer.scaler
+        scaler.scale(mse(module.net, batch)).backward()
+        scaler.step(module.optimizers(use_pl_optimizer=False))
+        scaler.update()
+
+    with pytest.warns(GradlogWarning, match="manual_backward"):
+        run = fit(Manual(step), batches(1), monitor(), plugins=scaled(init_scale=256))
+    assert_rows(run.frame, plain_loop(mlp(), singly(batches(1)))["grad"], rel=0.05)
+
+
+def test_an_optimizer_that_starts_late_is_not_waited_for_and_is_sampled_once_it_steps():
+    hooked = []
+
+    def step(module, batch, index):
+        hooked.append(bool(module.net.fc1._forward_hooks))
+        module.net.zero_grad()
+        module.manual_backward(mse(module.net, batch))
+        for optimizer in module.optimizers()[: 1 if index < 120 else 2]:
+            optimizer.step()
+
+    watcher = monitor(every_n_steps=1000, track=("grad", "output"), guard=False)
+    rms = fit(Manual(step, optimizer=two_optimizers), batches(123), watcher).wide("rms")
+    assert hooked == [True] * 100 + [False] * 21 + [True, False]
+    assert rms["net.fc2.bias"].dropna().index.tolist() == [123]
+
+
 def test_a_compiled_manual_training_step():
     run = fit(torch.compile(Gan(), backend="aot_eager"), batches(5), monitor(every_n_steps=2))
     assert_rows(run.frame, gan_loop(batches(5), 1, 2)[0])

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
-from lightning_gradlog import GradientNoise
+from lightning_gradlog import GradientNoise, GradlogWarning
 from tests.reference import assert_rows, plain_loop, singly
 from tests.training import Module, batches, fit, mlp, monitor, scaled
 
@@ -106,6 +106,11 @@ def test_noise_is_seeded_resumes_exactly_and_leaves_the_global_generator_alone(t
     assert not torch.equal(train(seed=1)[0], whole)
     fit(Module(), batches(2), max_epochs=3)
     assert torch.rand(1) == draw
+
+
+def test_noise_that_never_lands_is_reported():
+    with pytest.warns(GradlogWarning, match="has added no noise"):
+        fit(field(loss=lambda net, _: net.quiet.sum()), batches(1), GradientNoise("noisy"))
 
 
 def test_a_std_of_zero_changes_nothing():

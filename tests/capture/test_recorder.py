@@ -151,6 +151,45 @@ def test_an_adversarial_gradient_is_not_taken_for_the_training_one():
     assert log.frame[["numel", "mean"]].to_numpy().tolist() == [[6, 1], [6, 3]]
 
 
+def test_discard_leaves_out_a_pass_that_belongs_to_no_step():
+    net = mlp()
+    with recorder(net, "fc2", track="output_grad") as log:
+        (9 * net(torch.ones(7, 4))).sum().backward()
+        log.discard()
+        net(torch.ones(2, 4)).sum().backward()
+        log.step()
+    assert_rows(log.frame, {0: {"fc2": torch.ones(2, 3)}}, "output_grad")
+
+
+def test_a_step_after_unscaling_is_not_unscaled_again():
+    net, scaler = mlp(), torch.amp.GradScaler("cpu")
+    with recorder(net, optimizer=(optimizer := sgd(net)), scaler=scaler) as log:
+        scaler.scale(mse(net, batches(1)[0])).backward()
+        scaler.unscale_(optimizer)
+        log.step()
+    assert_rows(log.frame, plain_loop(mlp(), singly(batches(1)), prefix="")["grad"])
+
+
+def test_a_recorder_made_again_for_the_same_model_and_name_closes_the_first():
+    net = mlp()
+    first = recorder(net, track="output")
+    with recorder(net, track="output"):
+        assert len(net.fc1._forward_hooks) == 1
+    with pytest.raises(RuntimeError, match="closed"):
+        first.step()
+
+
+def test_gradients_cleared_to_zeros_are_not_taken_for_leftovers(kernel):
+    net = mlp()
+    with recorder(net) as log:
+        for batch in batches(6):
+            net.zero_grad(set_to_none=False)
+            mse(net, batch).backward()
+            log.step()
+    assert log.run.findings.empty
+    assert {"rule": "stale_grad", "ran": True, "reason": ""} in log.run._meta["checks"]
+
+
 def test_a_forgotten_zero_grad_is_found():
     net = mlp()
     with recorder(net, every_n_steps=50) as log:

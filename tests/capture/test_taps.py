@@ -9,6 +9,7 @@ from functools import partial
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 from torch import nn
 from torch.nn import functional as F
 from torch.utils import checkpoint as checkpointing
@@ -227,6 +228,47 @@ def test_validation_is_not_counted_even_in_the_middle_of_a_window():
     options = {"validation": batches(2), "val_check_interval": 1, "accumulate_grad_batches": 2}
     run = fit(Validating(), batches(4), monitor(track=KINDS), **options)
     assert_taps(run.frame, by_hand(mlp(), in_windows(batches(4), 2), chain))
+
+
+def test_a_forward_in_another_callback_is_not_counted():
+    class Previews(Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            module.net(torch.full((9, 4), 100.0))
+
+    fit(Module(), batches(4), Previews(), watcher := monitor(track=KINDS), accumulate_grad_batches=2)
+    assert_taps(watcher.frame, by_hand(mlp(), in_windows(batches(4), 2), chain))
+
+
+def test_code_that_compiles_on_its_own_stays_compiled_if_the_model_is_not():
+    runs = []
+    helper = torch.compile(
+        lambda y: y.square().mean(), backend=lambda g, _: lambda *x: runs.append(1) or g(*x)
+    )
+    frame = fit(
+        Module(loss=lambda net, batch: helper(net(batch[0]))), batches(2), monitor(track="output")
+    ).frame
+    assert (len(runs), len(frame)) == (2, 6)
+
+
+def test_modules_inside_a_compiled_function_are_reported_and_the_graph_stays_whole():
+    torch.compiler.reset()
+    module = Module(loss=lambda *arguments: compiled(*arguments))
+    compiled = torch.compile(mse, backend="eager", fullgraph=True)
+    with pytest.warns(GradlogWarning, match="did not run"):
+        run = fit(module, batches(3), monitor(track=("grad", "output"), every_n_steps=2))
+    assert run.frame["kind"].tolist() == ["grad"] * 8
+
+
+@pytest.mark.parametrize("how", ["in place", "decorated"])
+def test_other_ways_of_compiling_a_module_are_noticed(how):
+    class Decorated(nn.Sequential):
+        forward = torch.compile(nn.Sequential.forward, backend="eager")
+
+    net = Decorated(OrderedDict(mlp().named_children())) if how == "decorated" else mlp()
+    if how == "in place":
+        net.compile(backend="eager")
+    run = fit(Module(net), batches(3), monitor(track=KINDS, every_n_steps=2))
+    assert_taps(run.frame, by_hand(mlp(), singly(batches(3)), chain), 2)
 
 
 def hook_count(net):

@@ -35,6 +35,7 @@ from lightning_gradlog.storage.schema import KINDS
 from tests.reference import in_windows, mse
 from tests.training import At, Module, batches, fit, monitor, scaled, sgd
 
+MESHES_RUN = torch.__version__ >= "2.13"  # In torch 2.6, FSDP2 does not run on a CPU.
 LAYERS = ("fc1", "act", "fc2", "norm", "head")
 DATA = batches(6, (8, 4, 4))
 EVERYTHING = {"track": KINDS, "every_n_steps": 2, "save_tensors": ["gain", "fc1", "norm"]}
@@ -150,6 +151,16 @@ def plain(name, wrapper):
             recorder.step(loss=total)
             optimizer.step()
     leave(name, parameter_table(model)["grad_rms"].tolist())
+
+
+def joined(name):
+    model = nn.parallel.DistributedDataParallel(Net())
+    try:
+        with GradientRecorder(model, dirpath=name, excel=False) as recorder, model.join():
+            own_loss(model, DATA[0]).backward()
+            recorder.step()
+    except ValueError as error:
+        leave(name, str(error))
 
 
 class Lopsided(nn.Module):
@@ -349,11 +360,20 @@ SCENARIOS = {
         for layout in ("replicated", "sharded")
         for action in ("warn", "raise")
     },
-    **{f.__name__: f for f in (lopsided, unwritable, blocked_later, flattened, traffic, dying, two_nodes)},
+    **{
+        f.__name__: f
+        for f in (joined, lopsided, unwritable, blocked_later, flattened, traffic, dying, two_nodes)
+    },
 }
+
+
+def needs_mesh(name):
+    return any(word in name for word in ("fsdp2", "tensor_parallel", "sharded", "hybrid", "traffic"))
+
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     dist.init_process_group("gloo")
     for scenario in sys.argv[1:]:
-        SCENARIOS[scenario](scenario)
+        if MESHES_RUN or not needs_mesh(scenario):
+            SCENARIOS[scenario](scenario)

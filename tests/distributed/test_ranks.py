@@ -14,7 +14,7 @@ import torch
 from torch.nn import functional as F
 
 from lightning_gradlog import read
-from tests.distributed.scenarios import DATA, LAYERS, SCENARIOS, Lopsided, Net, share
+from tests.distributed.scenarios import DATA, LAYERS, MESHES_RUN, SCENARIOS, Lopsided, Net, needs_mesh, share
 from tests.reference import assert_rows, by_hand, every, in_windows, mse, plain_loop, statistics
 from tests.training import finish, python
 
@@ -50,7 +50,13 @@ def results(tmp_path_factory):
     return folder
 
 
+def require(name):
+    if needs_mesh(name) and not MESHES_RUN:
+        pytest.skip("needs a torch whose device meshes run on a CPU")
+
+
 def left(folder, name):
+    require(name)
     return [json.loads((folder / f"{name}.rank{rank}.json").read_text()) for rank in (0, 1)]
 
 
@@ -85,6 +91,7 @@ def assert_equals_single_process(run, windows=WINDOWS, prefix="net."):
     "name", [name for name in SCENARIOS if name.startswith(("ddp", "fsdp", "tensor", "plain"))]
 )
 def test_every_kind_and_statistic_equals_the_single_process_log(results, name):
+    require(name)
     prefix = "" if name.startswith("plain") else "net."
     assert [path.name for path in (results / name).glob("*.json")] == ["gradients.json"]
     expected = assert_equals_single_process(run := read(results / name), prefix=prefix)
@@ -137,6 +144,10 @@ def test_all_ranks_train_on_if_rank_0_loses_its_folder(results):
 def test_fsdp_without_original_parameters_is_refused_on_all_ranks(results):
     assert all("Pass use_orig_params=True" in message for message in left(results, "flattened"))
     assert not (results / "flattened").exists()
+
+
+def test_a_recorder_refuses_uneven_inputs_on_all_ranks(results):
+    assert all("does not support DDP's join()" in message for message in left(results, "joined"))
 
 
 def test_collectives_do_not_grow_with_the_layers_and_carry_no_tensors(results):
@@ -214,4 +225,4 @@ def test_the_parent_of_spawned_workers_has_the_frame_also_after_a_workers_except
             pd.read_pickle(f"rank{rank}.pickle"), plain_loop(Net().double(), WINDOWS[:2])["grad"], rel=1e-4
         )
         [workbook] = Path(f"rank{rank}").rglob("*.xlsx")
-        assert pd.read_excel(workbook, "grad rms", engine="calamine")["global_step"].tolist() == [0, 1]
+        assert pd.read_excel(workbook, "grad rms", engine="openpyxl")["global_step"].tolist() == [0, 1]

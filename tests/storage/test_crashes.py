@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals"
 
 def assert_complete(steps):
     assert_rows(read("log").frame, plain_loop(mlp(), singly(batches(steps)))["grad"])
-    sheet = pd.read_excel("log/gradients.xlsx", "grad rms", engine="calamine")
+    sheet = pd.read_excel("log/gradients.xlsx", "grad rms", engine="openpyxl")
     assert sheet["global_step"].tolist() == list(range(steps))
 
 

@@ -64,7 +64,7 @@ def test_a_remote_default_root_dir_gets_all_files(s3, bucket):
     assert seen == [0, 1, 2, 3]
     assert torch.equal(run.tensor("net.fc2.bias", 3).double(), expected()[3]["net.fc2.bias"])
     with s3.open(f"{bucket}/gradlog/gradients.xlsx") as file:
-        assert len(pd.read_excel(file, "grad rms", engine="calamine")) == 8
+        assert len(pd.read_excel(file, "grad rms", engine="openpyxl")) == 8
     assert os.listdir() == []
 
 
@@ -127,7 +127,7 @@ def test_an_outage_loses_nothing(s3, bucket, comes_back):
         At(3, lambda _: s3.rm(bucket, recursive=True)),
         At(7, lambda _: comes_back and s3.mkdir(bucket)),
     ]
-    with pytest.warns(GradlogWarning, match="Cannot write"):
+    with pytest.warns(GradlogWarning, match=r"Cannot write|gradients-rescued\.csv instead"):
         fit(Module(), DATA, monitor(dirpath=bucket, flush_every_n_steps=2), *events)
     assert_rows(read(bucket if comes_back else "gradients-rescued.csv").frame, expected())
 

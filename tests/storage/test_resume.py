@@ -13,7 +13,7 @@ from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.tuner import Tuner
 from pandas.testing import assert_frame_equal
 
-from lightning_gradlog import GradlogWarning, read
+from lightning_gradlog import GradlogWarning, NonFiniteError, read
 from tests.reference import assert_rows, mse, plain_loop, singly
 from tests.training import At, Gan, Module, batches, fit, loader, mlp, monitor, trainer
 
@@ -195,16 +195,19 @@ def test_a_resume_continues_a_log_that_a_spreadsheet_has_saved_and_keeps_that_ve
     ("file", "content", "cause"),
     [
         ("gradients.csv", "a,b\n1,2\n", "gradients.csv"),
+        ("gradients.scalars.csv", "a,b\n1,2\n", "scalars.csv"),
         ("gradients.json", '{"gradlog_format": 2}', "format 2"),
     ],
 )
 def test_a_log_that_cannot_be_read_is_left_alone_and_training_goes_on(file, content, cause):
     interrupted()
     Path("log", file).write_text(content)
+    rows = Path("log/gradients.csv").read_bytes()
     with pytest.warns(GradlogWarning, match=f"{cause}.*left as it is"):
         run = train(ckpt_path="ckpt/step=8.ckpt")
     assert (Path(run.path).name, run.wide("rms").index.tolist()) == ("gradients-v1.csv", [8, 10])
     assert Path("log", file).read_text() == content
+    assert Path("log/gradients.csv").read_bytes() == rows
 
 
 def test_each_optimizers_count_survives_a_resume():
@@ -251,6 +254,41 @@ def test_a_second_fit_that_goes_on_from_the_first_continues_its_log():
     run.fit_loop.max_epochs = 2
     run.fit(module, loader(batches(2)))
     assert_rows(read("log").frame, plain_loop(mlp(), singly(batches(2) * 2))["grad"])
+
+
+def test_a_second_fit_continues_after_a_resume_but_not_from_a_foreign_checkpoint():
+    (plain := trainer(max_epochs=3)).fit(Module(), loader(DATA))
+    plain.save_checkpoint("plain.ckpt")
+    fit(Module(), DATA, monitor(), At(4, lambda t: t.save_checkpoint("own.ckpt")), max_epochs=2)
+    run, module = trainer(watcher := monitor()), Module()
+    for epochs, checkpoint in ((2, "own.ckpt"), (3, None)):
+        run.fit_loop.max_epochs = epochs
+        run.fit(module, loader(DATA), ckpt_path=checkpoint)
+    assert watcher.run.wide("rms").index.tolist() == list(range(run.global_step))
+    run.fit_loop.max_epochs = 4
+    run.fit(module, loader(DATA), ckpt_path="plain.ckpt")
+    assert watcher.run.wide("rms").index.tolist() == [12, 13, 14, 15]
+
+
+def test_the_json_file_is_whole_from_the_start_of_a_resume():
+    interrupted()
+    seen = []
+    train(At(8, lambda _: seen.append(len(read("log").parameters))), ckpt_path="ckpt/step=8.ckpt")
+    assert seen == [4]
+
+
+def test_the_scalars_of_a_step_that_raised_give_way_to_those_of_its_repeat():
+    def loss(net, batch):
+        return mse(net, batch) * (torch.nan if module.global_step == 2 else 1)
+
+    module = Module(loss=loss)
+    with pytest.raises(NonFiniteError, match="At step 2"):
+        fit(
+            module, DATA, monitor(on_nonfinite="raise"), OnExceptionCheckpoint("."), enable_checkpointing=True
+        )
+    run = fit(Module(), DATA, monitor(), ckpt_path="on_exception.ckpt")
+    assert run.scalars["loss"].to_dict() == pytest.approx(plain_loop(mlp(), singly(DATA))["loss"])
+    assert run.findings.empty
 
 
 def test_resuming_a_run_that_is_still_going_leaves_its_files_to_it(whole):

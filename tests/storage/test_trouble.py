@@ -28,7 +28,7 @@ def train(*callbacks, **options):
 
 def assert_complete(rows="log/gradients.csv", workbook="log/gradients.xlsx"):
     assert_rows(read(rows).frame, plain_loop(mlp(), singly(batches(STEPS)))["grad"])
-    assert len(read(rows).scalars) == len(pd.read_excel(workbook, "grad rms", engine="calamine")) == STEPS
+    assert len(read(rows).scalars) == len(pd.read_excel(workbook, "grad rms", engine="openpyxl")) == STEPS
 
 
 @contextmanager
@@ -78,6 +78,8 @@ def test_a_csv_that_stays_locked_goes_to_a_named_fallback_that_a_resume_continue
             At(3, lambda _: locked.add("gradients.csv")), At(10, lambda t: t.save_checkpoint("at10.ckpt"))
         )
     assert_complete("log/gradients-rescued.csv", "log/gradients-rescued.xlsx")
+    with warned("opening the newest, 'gradients-rescued.csv'"):
+        assert read("log").frame.equals(run.frame)
     resumed = fit(Module(), batches(STEPS), monitor(), ckpt_path="at10.ckpt", max_steps=11)
     assert resumed.frame[:40].equals(run.frame[:40])
 
@@ -129,9 +131,47 @@ def test_a_csv_saved_by_a_spreadsheet_during_the_run_is_put_right():
     assert ";" in Path("log/gradients.csv.edited-1").read_text()
 
 
+def test_rows_that_an_editor_saves_over_are_counted_as_lost():
+    opened = []
+    steps = (
+        At(3, lambda _: opened.append(Path("log/gradients.csv").read_bytes())),
+        At(9, lambda _: Path("log/gradients.csv").write_bytes(opened[0])),
+    )
+    with warned("24 earlier rows could not be recovered", "24 rows could not be kept"):
+        assert train(*steps).wide("rms").index.tolist() == [0, 1, 8, 9, 10, 11]
+
+
+def test_a_csv_that_is_saved_and_left_open_is_backed_up_once(locked):
+    def save(_):
+        Path("log/gradients.csv").write_text(Path("log/gradients.csv").read_text().replace(",", ";"))
+        locked.add("gradients.csv")
+
+    with pytest.warns(GradlogWarning, match="open in Excel|changed by another"):
+        train(At(3, save), At(11, lambda _: locked.clear()))
+    assert [path.name for path in Path("log").glob("*edited*")] == ["gradients.csv.edited-1"]
+
+
+@pytest.mark.parametrize("file", ["gradients.csv", "gradients.scalars.csv"])
+def test_a_resume_of_a_locked_log_goes_on_in_a_copy_and_loses_nothing(locked, file):
+    def resume(step):
+        return fit(Module(), batches(1) * 20, monitor(), ckpt_path=f"at{step}.ckpt", max_steps=STEPS)
+
+    saves = (
+        At(step, lambda trainer: trainer.save_checkpoint(f"at{trainer.global_step}.ckpt")) for step in (4, 10)
+    )
+    whole = fit(Module(), batches(1) * 20, monitor(), *saves, max_steps=STEPS)
+    locked.add(file)
+    with warned("its copy is"):
+        copy = resume(4)
+    locked.clear()
+    for run in (copy, resume(10)):
+        assert run.frame.equals(whole.frame)
+        assert run.scalars.equals(whole.scalars)
+
+
 def test_past_the_bound_the_oldest_rows_are_dropped_and_counted(locked, monkeypatch):
     monkeypatch.setattr(appending, "MAX_UNWRITTEN_BYTES", 2000)
-    with warned("open in Excel", "were dropped"):
+    with warned("open in Excel", "could not be kept"):
         train(At(2, lambda _: locked.add("gradients.csv")), At(11, lambda _: locked.clear()))
     run = read("log")
     steps = run.wide("rms").index.tolist()
@@ -162,7 +202,7 @@ def test_once_the_workbook_has_spent_its_budget_only_flush_and_the_end_write_it(
     sizes = []
 
     def look(_):
-        sizes.append(len(pd.read_excel("log/gradients.xlsx", "grad rms", engine="calamine")))
+        sizes.append(len(pd.read_excel("log/gradients.xlsx", "grad rms", engine="openpyxl")))
 
     train(At(7, look), At(7, lambda trainer: trainer.callbacks[0].flush()), At(7, look))
     assert sizes == [2, 7]
@@ -181,7 +221,7 @@ def test_a_long_workbook_keeps_even_steps_of_each_optimizer_the_last_and_those_o
             super().manual_backward(loss * (1000 if self.global_step == 154 else 1))
 
     run = fit(Spiky(), batches(100), monitor(excel=True))
-    sheets = pd.read_excel("log/gradients.xlsx", None, engine="calamine", index_col=0)
+    sheets = pd.read_excel("log/gradients.xlsx", None, engine="openpyxl", index_col=0)
     kept = sheets["grad rms"]
     assert (
         sum(sheet.size for name, sheet in sheets.items() if name.startswith(("grad", "Scalars")))
@@ -238,7 +278,7 @@ def test_names_stay_text_from_the_model_to_every_file(name):
             header=None,
             dtype=object,
             na_filter=False,
-            engine="calamine",
+            engine="openpyxl",
         ).iloc[0, 1]
         == name
     )
