@@ -25,8 +25,10 @@ class LogError(ValueError):
 
 def say(line: str) -> None:
     """Print a line above any progress bar, whatever the console can encode."""
+    if sys.stdout is None:  # As under pythonw.
+        return
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    with suppress(OSError):  # A closed pipe is no reason to stop training.
+    with suppress(OSError, ValueError):  # A closed pipe or file is no reason to stop training.
         # tqdm's lock is a multiprocessing one, and making it would fix the user's start method.
         tqdm.write(line.encode(encoding, "backslashreplace").decode(encoding), nolock=True)
 

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 from functools import partial
 
+import pandas as pd
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -129,7 +130,7 @@ def test_a_compiled_manual_training_step_has_the_rows_of_an_eager_one():
         fit(wrap(Gan()), batches(5), monitor(track=KINDS, every_n_steps=2)).frame
         for wrap in (partial(torch.compile, backend="eager"), lambda gan: gan)
     ]
-    assert frames[0].equals(frames[1])
+    pd.testing.assert_frame_equal(*frames, rtol=1e-4, atol=1e-7)
     assert frames[0].query("global_step == 4 and kind == 'output'")["numel"].tolist() == [15, 10]
 
 

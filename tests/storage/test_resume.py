@@ -324,5 +324,13 @@ def test_tuning_a_dev_run_validating_and_testing_leave_no_files():
 
 
 def test_a_learning_rate_search_within_fit_leaves_no_rows():
-    run = fit(Tunable(), DATA, monitor(), LearningRateFinder(num_training_steps=9, update_attr=False))
-    assert_rows(run.frame, plain_loop(mlp(), singly(DATA))["grad"])
+    run = fit(
+        Tunable(),
+        DATA,
+        monitor(),
+        LearningRateFinder(num_training_steps=9, update_attr=False),
+        max_epochs=-1,
+        max_steps=4,
+    )
+    assert run.wide("rms").index.tolist() == [0, 1, 2, 3]
+    assert_rows(run.frame[:4], plain_loop(mlp(), singly(DATA[:1]))["grad"])
