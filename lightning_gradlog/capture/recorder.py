@@ -87,8 +87,11 @@ class GradientRecorder(Driver):
         self._optimizers_done = 0
 
         self._place = options.dirpath or files.normalize("gradlog"), options.name
-        for earlier in [each for each in _open if each._model is model and each._place == self._place]:
-            earlier.close()  # As when a notebook's cell is run again. Its hooks would stay on for ever.
+        if any(each._model is model and each._place == self._place for each in _open):
+            warn(
+                f"Another recorder named {options.name!r} is still open on this model, with its hooks on. "
+                "Close it, or use a `with` block; if you want both, give them two names."
+            )
         ranks = ranks_of(model)
         if ranks.size == 1 and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             warn(

@@ -1,4 +1,5 @@
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -170,13 +171,12 @@ def test_a_step_after_unscaling_is_not_unscaled_again():
     assert_rows(log.frame, plain_loop(mlp(), singly(batches(1)), prefix="")["grad"])
 
 
-def test_a_recorder_made_again_for_the_same_model_and_name_closes_the_first():
-    net = mlp()
-    first = recorder(net, track="output")
-    with recorder(net, track="output"):
-        assert len(net.fc1._forward_hooks) == 1
-    with pytest.raises(RuntimeError, match="closed"):
-        first.step()
+def test_a_second_recorder_of_the_same_model_and_name_is_warned_of_and_gets_its_own_log():
+    with recorder(net := mlp()) as first:
+        with pytest.warns(GradlogWarning, match="still open"):
+            second = recorder(net)
+        second.close()
+    assert [Path(log.run.path).stem for log in (first, second)] == ["gradients", "gradients-v1"]
 
 
 def test_gradients_cleared_to_zeros_are_not_taken_for_leftovers(kernel):
