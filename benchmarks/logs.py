@@ -5,7 +5,6 @@ import statistics
 import subprocess
 import sys
 
-import pandas as pd
 import torch
 
 from benchmarks import models
@@ -14,21 +13,25 @@ from lightning_gradlog import GradientRecorder, read
 from lightning_gradlog.report.workbook import write_workbook
 
 
-def record(folder, steps):
-    """1,000 rows a step. Returns the seconds of each flush, one every 10 steps."""
-    net, flushes = models.small_tensors(), []
-    with (
-        quietly(),
-        GradientRecorder(
-            net, dirpath=folder, every_n_steps=1, flush_every_n_steps=10**9, excel=False
-        ) as recorder,
-    ):
-        for step in range(1, steps + 1):
-            models.with_gradients(net)
-            recorder.step(loss=torch.rand(()))
-            if step % 10 == 0:
-                flushes.append(seconds(recorder.flush))
-    return flushes
+def recorder(net, folder):
+    return GradientRecorder(net, dirpath=folder, every_n_steps=1, flush_every_n_steps=10**9, excel=False)
+
+
+def advance(log, net, steps):
+    """1,000 rows a step. Returns the seconds of the flush after them."""
+    for _ in range(steps):
+        models.with_gradients(net)
+        log.step(loss=torch.rand(()))
+    return seconds(log.flush)
+
+
+def flush_times():
+    """Of 10 steps in a long log and in a short one, taken in turns. Leaves the log `large`, of 1M rows."""
+    net = models.small_tensors()
+    with quietly(), recorder(net, "large") as large, recorder(net, "short") as short:
+        advance(large, net, 820)
+        turns = [(advance(large, net, 10), advance(short, net, 10)) for _ in range(18)]
+    return map(statistics.median, zip(*turns, strict=True))
 
 
 def command(*arguments):
@@ -36,18 +39,24 @@ def command(*arguments):
 
 
 def report():
-    flushes = record("large", 1000)
-    record("small", 1)
-    early, late = statistics.median(flushes[5:15]), statistics.median(flushes[-10:])
+    late, early = flush_times()
+    with quietly(), recorder(net := models.small_tensors(), "small") as small:
+        advance(small, net, 1)
 
     run = read("large")
     wide = run.wide("rms")
     ours = race({"ours": lambda: write_workbook(run, io.BytesIO(), ["rms"])})["ours"]
     theirs = seconds(lambda: wide.to_excel(io.BytesIO(), engine="openpyxl"))
 
-    shows = {name: command("-m", "lightning_gradlog", "show", name) for name in ("large", "small")}
-    reading = race(shows | {"pandas": lambda: pd.read_csv("large/gradients.csv")}, rounds=(7, 7))
-    show = reading["large"] - reading["small"]
+    readers = {
+        "show": lambda folder: command("-m", "lightning_gradlog", "show", folder),
+        "pandas": lambda folder: command("-c", f"import pandas; pandas.read_csv('{folder}/gradients.csv')"),
+    }
+    times = race(
+        {(name, size): reader(size) for name, reader in readers.items() for size in ("large", "small")},
+        rounds=(11, 11),
+    )
+    show, pandas = (times[name, "large"] - times[name, "small"] for name in readers)
     rows = [
         [
             "The workbook of 1M cells; `to_excel`",
@@ -56,16 +65,16 @@ def report():
             verdict(theirs / ours, 8, at_least=True, form="{:.0f}") + " times faster: at least 8",
         ],
         [
-            "A flush at step 1,000; at step 100",
+            "A flush around step 900; around step 90",
             f"{late * 1e3:.1f} ms",
             f"{early * 1e3:.1f} ms",
             verdict(late / early, 1.3) + ": at most 1.3",
         ],
         [
-            f"`gradlog show` of 1M rows, less {reading['small']:.2f} s of start-up; `read_csv`",
+            "`gradlog show` of 1M rows; `read_csv`",
             f"{show:.2f} s",
-            f"{reading['pandas']:.2f} s",
-            verdict(show / reading["pandas"], 1.5) + ": at most 1.5",
+            f"{pandas:.2f} s",
+            verdict(show / pandas, 1.5) + ": at most 1.5",
         ],
     ]
     table("Files", ["", "First", "Second", "Ratio"], rows)

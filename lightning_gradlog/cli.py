@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _show(options: argparse.Namespace) -> int:
     from .report import account, show
 
-    run = _open(options.path, options)
+    run = _open(options.path, options, stats=["rms"])
     say(show.as_json(run) if options.json else show.as_text(run))
     if options.check and not account.was_checked(run):
         warn("This log records no checks, so --check has nothing to judge.")
@@ -105,13 +105,14 @@ def _compare(options: argparse.Namespace) -> None:
     say(compare.as_text(a, b, compare.compare(a, b, options.tolerance)))
 
 
-def _open(path: str, filters: argparse.Namespace | None) -> "Run":
+def _open(path: str, filters: argparse.Namespace | None, stats: Sequence[str] = ()) -> "Run":
     from .report.filters import narrowed
-    from .storage.files import is_remote
-    from .storage.reader import read
+    from .storage.files import is_remote, normalize
+    from .storage.reader import locate, open_log
+    from .storage.schema import STATS
 
     try:
-        run = read(path)
+        run = open_log(*locate(normalize(path)), stats=stats or STATS)
     except Exception as error:
         # The clients of object stores have exceptions of their own, for missing credentials and the like.
         if isinstance(error, _MISTAKES) or not is_remote(path):

@@ -15,7 +15,7 @@ from . import moments
 from .moments import ABS_SUM, MAX, NEG_MIN, NONFINITE, SQUARES, SUM, ZEROS
 
 _BLOCK = 4 * 66_000  # Quarters that are not a power of two apart do not compete for cache lines.
-_LEAST_PER_THREAD = 1 << 21
+_LEAST_PER_THREAD = 1 << 23  # For a few milliseconds after a backward, torch's idle threads hold the cores.
 _MAGNITUDE = 0x7FFFFFFF
 
 
@@ -45,24 +45,32 @@ def _ordered(bits: Any) -> Any:
 
 
 @_compiled
+def _sorted(a: Any, b: Any) -> Any:
+    """Unlike `min` and `max`, this does not look for NaN, so each half is one instruction."""
+    return (a if a < b else b), (a if a > b else b)
+
+
+@_compiled
 def _add_fours(a: Any, b: Any, c: Any, d: Any, record: Any) -> None:
-    total = squares = abs_sum = 0.0
+    # Each addition to a sum waits for the one before, so a sum is split for its parts to overlap.
+    total_ab = total_cd = squares_ab = squares_cd = abs_sum = 0.0
     zeros = np.int32(0)
     high, low = np.int32(-_MAGNITUDE - 1), np.int32(_MAGNITUDE)
     for i in range(a.size):
+        w, x, y, z = np.float64(a[i]), np.float64(b[i]), np.float64(c[i]), np.float64(d[i])
+        total_ab, total_cd = total_ab + w + x, total_cd + y + z
+        squares_ab, squares_cd = squares_ab + w * w + x * x, squares_cd + y * y + z * z
         abs_sum += np.float64(abs(a[i]) + abs(b[i]) + abs(c[i]) + abs(d[i]))
-        for value in (a[i], b[i], c[i], d[i]):
-            total += np.float64(value)
-            squares += np.float64(value) * np.float64(value)
-            zeros = np.int32(zeros + (value == 0))
-            place = _ordered(np.float32(value).view(np.int32))
-            high, low = max(high, place), min(low, place)
+        zeros = np.int32(zeros + (a[i] == 0) + (b[i] == 0) + (c[i] == 0) + (d[i] == 0))
+        (low_ab, high_ab), (low_cd, high_cd) = _sorted(a[i], b[i]), _sorted(c[i], d[i])
+        low = min(low, _ordered(np.float32(_sorted(low_ab, low_cd)[0]).view(np.int32)))
+        high = max(high, _ordered(np.float32(_sorted(high_ab, high_cd)[1]).view(np.int32)))
     if not np.isfinite(abs_sum):  # NaN and inf are rare, so they are only counted in a second look.
         for values in (a, b, c, d):
             _add_singly(values, record)
     elif a.size:
-        record[SUM] += total
-        record[SQUARES] += squares
+        record[SUM] += total_ab + total_cd
+        record[SQUARES] += squares_ab + squares_cd
         record[ABS_SUM] += abs_sum
         record[ZEROS] += zeros
         record[MAX] = max(record[MAX], np.int32(_ordered(high)).view(np.float32))
@@ -83,11 +91,11 @@ def _add_singly(values: Any, record: Any) -> None:
 
 @_compiled
 def _add_squares(a: Any, b: Any, c: Any, d: Any, record: Any) -> None:
-    squares = 0.0
+    of_a = of_b = of_c = of_d = 0.0
     for i in range(a.size):
-        for value in (a[i], b[i], c[i], d[i]):
-            squares += np.float64(value) * np.float64(value)
-    record[SQUARES] += squares
+        of_a, of_b = of_a + np.float64(a[i]) ** 2, of_b + np.float64(b[i]) ** 2
+        of_c, of_d = of_c + np.float64(c[i]) ** 2, of_d + np.float64(d[i]) ** 2
+    record[SQUARES] += of_a + of_b + of_c + of_d
 
 
 @_compiled

@@ -102,15 +102,20 @@ def scalars_of(run: Run, grids: dict[str, Grid]) -> Wide:
 def _arrange(frame: pd.DataFrame, rows: Integers) -> tuple[Integers, list[str], Integers]:
     """The steps and names of some rows, and where each row belongs. Of duplicates, the last wins."""
     down, steps = pd.factorize(frame["global_step"].to_numpy()[rows], sort=True)
-    across, names = pd.factorize(np.asarray(frame["name"], dtype=object)[rows])
+    across, names = pd.factorize(_values(frame["name"])[rows])
     places = np.full((len(steps), len(names)), -1, dtype=np.int64)
     places[down, across] = rows
     return steps, names.tolist(), places
 
 
 def _indices(column: "pd.Series[Any]", known: tuple[str, ...]) -> NDArray[np.int8]:
-    codes, distinct = pd.factorize(np.asarray(column, dtype=object))
+    codes, distinct = pd.factorize(_values(column))
     return np.array([known.index(value) for value in distinct], dtype=np.int8)[codes]
+
+
+def _values(column: "pd.Series[Any]") -> Any:
+    """In the form that is the quickest to factorize."""
+    return column.array if column.dtype == "category" else np.asarray(column, dtype=object)
 
 
 def _positions(wanted: list[str], names: list[str]) -> Integers:

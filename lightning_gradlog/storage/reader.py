@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Collection
 from typing import Any
 
 from ..notices import LogError, counted, listed, warn
@@ -10,7 +11,7 @@ from .dialect import START_BYTES
 from .files import Location
 from .resaved import has_log_header
 from .run import Run
-from .schema import FORMAT_VERSION, ROWS, SCALARS, Table
+from .schema import FORMAT_VERSION, ROWS, SCALARS, STATS, Table
 from .tables import Source
 
 # Where logs lie under a Trainer's folders, from the nearest to the farthest.
@@ -32,12 +33,13 @@ def read(path: "str | os.PathLike[str]") -> Run:
     return open_log(*locate(files.normalize(path)))
 
 
-def open_log(location: Location, rows_path: str | None = None) -> Run:
+def open_log(location: Location, rows_path: str | None = None, *, stats: Collection[str] = STATS) -> Run:
+    """Of the statistics, the frame is sure to hold only `stats`."""
     meta = read_meta(location)
-    rows = Source(ROWS, rows_path, last_line=_last_line(meta, ROWS)) if rows_path else None
-    return Run(
-        (rows or source(location, ROWS, meta)).read(), source(location, SCALARS, meta).read(), meta, location
-    )
+    needless = frozenset(STATS[:-1]).difference(stats)
+    path = rows_path or location.path(ROWS.suffix)
+    rows = Source(ROWS, path, last_line=_last_line(meta, ROWS), needless=needless)
+    return Run(rows.read(), source(location, SCALARS, meta).read(), meta, location)
 
 
 def source(location: Location, table: Table, meta: dict[str, Any]) -> Source:

@@ -37,6 +37,8 @@ class Source:
     Attributes:
         size: How many bytes of the file its writer knows to be whole, if the writer is asking.
         last_line: The last line known to have been written in full, without its line break.
+        needless: Statistics that may be left out to save time, and then text may come as categories.
+            Never the last one, whose gap shows a short line.
     """
 
     table: Table
@@ -44,6 +46,7 @@ class Source:
     size: int | None = None
     unwritten: bytes = b""
     last_line: str | None = None
+    needless: frozenset[str] = frozenset()
 
     def read(self) -> pd.DataFrame:
         return self.consume(lambda chunks: concat(self.table, chunks))
@@ -64,9 +67,10 @@ class Source:
                 raise _NotAsWritten
             end, tail = self._whole_lines(file)
             file.seek(len(self.table.header))
-            yield from _parse_all(self.table, _blocks(file, end - len(self.table.header)))
+            parse = partial(_parse, self.table, needless=self.needless)
+            yield from _parse_all(parse, _blocks(file, end - len(self.table.header)))
         if tail or self.unwritten:
-            yield _parse(self.table, tail + self.unwritten)
+            yield _parse(self.table, tail + self.unwritten, self.needless)
 
     def _whole_lines(self, file: BinaryIO) -> tuple[int, bytes]:
         """Where the last line break ends, and the line after it unless that may be torn."""
@@ -114,41 +118,49 @@ def _blocks(file: BinaryIO, size: int) -> Iterator[bytes]:
         yield block
 
 
-def _parse_all(table: Table, blocks: Iterable[bytes]) -> Iterator[pd.DataFrame]:
+def _parse_all(parse: Callable[[bytes], pd.DataFrame], blocks: Iterable[bytes]) -> Iterator[pd.DataFrame]:
     """In order, a few at a time: pandas parses without the interpreter's lock."""
     with ThreadPoolExecutor(_THREADS) as pool:
         parsing: deque[Callable[[], pd.DataFrame]] = deque()
         for block in blocks:
-            parse = partial(_parse, table, block)
             try:
-                parsing.append(pool.submit(parse).result)
+                parsing.append(pool.submit(parse, block).result)
             except RuntimeError:  # No thread starts while Python shuts down.
-                parsing.append(parse)
+                parsing.append(partial(parse, block))
             if len(parsing) > _THREADS:
                 yield parsing.popleft()()
         yield from (result() for result in parsing)
 
 
-def _parse(table: Table, lines: bytes) -> pd.DataFrame:
+def _parse(table: Table, lines: bytes, needless: frozenset[str]) -> pd.DataFrame:
+    # Once it picks columns, pandas no longer notices a line with too many cells.
+    picks = bool(needless) and _count(b",", lines) == _count(b"\n", lines) * (len(table.dtypes) - 1)
     texts = [column for column, dtype in table.dtypes.items() if dtype is str]
     # A scalar has all 17 digits, and the last may be lost in the number parser of older pandas.
     exact = ["value"] if table is SCALARS else []
     try:
         chunk = pd.read_csv(
-            io.BytesIO(table.header + lines),
+            io.BytesIO(lines),
+            names=list(table.dtypes),
             dtype=table.dtypes | dict.fromkeys(texts, "category") | dict.fromkeys(exact, object),
+            usecols=[column for column in table.dtypes if column not in needless] if picks else None,
             keep_default_na=False,
             na_values={stat: ["", "nan"] for stat in STATS},
-            low_memory=False,
+            low_memory=picks,  # Faster, and likewise blind to some lines with too many cells.
         )
         if not _has_sound_labels(chunk) or (table is ROWS and not _is_sound(chunk)):
             raise _NotAsWritten
         return chunk.assign(
-            **{column: _as_text(chunk[column]) for column in texts},
+            **{column: _unescaped(chunk[column], as_categories=picks) for column in texts},
             **{column: chunk[column].to_numpy().astype(np.float64) for column in exact},
         )
     except (ValueError, OverflowError) as error:
         raise _NotAsWritten from error
+
+
+def _count(byte: bytes, text: bytes) -> int:
+    """Several times as fast as `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(byte)))
 
 
 def _has_sound_labels(chunk: pd.DataFrame) -> bool:
@@ -170,10 +182,11 @@ def _is_sound(chunk: pd.DataFrame) -> bool:
         set(chunk["kind"].cat.categories) <= set(KINDS)
         and set(chunk["status"].cat.categories) <= set(STATUSES)
         and not (measured & chunk["nonfinite"].isna()).any()
-        and not (finite & chunk[list(STATS)].isna().any(axis=1)).any()
+        and not (finite & chunk.filter(STATS).isna().any(axis=1)).any()
     )
 
 
-def _as_text(column: "pd.Series[Any]") -> "pd.Series[Any]":
-    distinct = pd.Series([unescape_name(cell) for cell in column.cat.categories.tolist()], dtype=str)
+def _unescaped(column: "pd.Series[Any]", *, as_categories: bool) -> "pd.Series[Any]":
+    names = [unescape_name(cell) for cell in column.cat.categories.tolist()]
+    distinct = pd.Series(names, dtype="category" if as_categories else str)
     return distinct.take(np.asarray(column.cat.codes)).set_axis(column.index)

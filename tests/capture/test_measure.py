@@ -70,7 +70,7 @@ def test_threads_share_the_work_and_count_nothing_twice():
     threads = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
-        check(noise(5), noise(7_000_003), noise(300_000).relu())
+        check(noise(5), noise(26_000_003), noise(300_000).relu())
     finally:
         torch.set_num_threads(threads)
 
