@@ -41,11 +41,8 @@ def call_per_statistic(net):
 class Logging(LightningModule):
     def __init__(self, net):
         super().__init__()
-        self.nets, self.automatic_optimization, self.starts = (
-            [net],
-            False,
-            [],
-        )  # In a list, it keeps its gradients.
+        self.nets = [net]  # In a list, it keeps its gradients.
+        self.automatic_optimization, self.starts = False, []
 
     def training_step(self, batch):
         self.starts.append(time.perf_counter())

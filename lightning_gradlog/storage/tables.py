@@ -68,7 +68,9 @@ class Source:
             end, tail = self._whole_lines(file)
             file.seek(len(self.table.header))
             parse = partial(_parse, self.table, needless=self.needless)
-            yield from _parse_all(parse, _blocks(file, end - len(self.table.header)))
+            # Each block has a fixed cost, and fewer columns leave room for larger blocks.
+            block_size = _BLOCK_BYTES * (2 if self.needless else 1)
+            yield from _parse_all(parse, _blocks(file, end - len(self.table.header), block_size))
         if tail or self.unwritten:
             yield _parse(self.table, tail + self.unwritten, self.needless)
 
@@ -107,9 +109,9 @@ def concat(table: Table, chunks: Iterable[pd.DataFrame]) -> pd.DataFrame:
     return frame.sort_values("global_step", kind="stable", ignore_index=True)
 
 
-def _blocks(file: BinaryIO, size: int) -> Iterator[bytes]:
+def _blocks(file: BinaryIO, size: int, block_size: int) -> Iterator[bytes]:
     """The next `size` bytes, which end with a line, in blocks of whole lines. The file may be growing."""
-    while size > 0 and (block := file.read(min(size, _BLOCK_BYTES))):
+    while size > 0 and (block := file.read(min(size, block_size))):
         block += b"" if block.endswith(b"\n") else file.readline()
         size -= len(block)
         # We write a small e. A capital one is a spreadsheet's, which may have rounded a count.

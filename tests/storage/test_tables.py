@@ -47,7 +47,7 @@ def test_characters_lost_to_a_code_page_are_told_from_a_question_mark_in_a_name(
 
 
 def test_show_keeps_names_apart_over_blocks_that_differ_in_names(monkeypatch, capsys):
-    monkeypatch.setattr("lightning_gradlog.storage.tables._BLOCK_BYTES", 150)
+    monkeypatch.setattr("lightning_gradlog.storage.tables._BLOCK_BYTES", 75)
     names = ["z", "007", "a,b", "NA", "late"]
     lines = [
         row_line(step, 0, "grad", name, "ok", 7, [9, 9, 10 * n + step, *STATS[3:]])
