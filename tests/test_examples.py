@@ -23,11 +23,17 @@ def run_example(monkeypatch, capsys):
     return run
 
 
+def alarms(run):
+    """An epoch ends with a batch of five images. Whether that is noted as a spike depends on rounding."""
+    return run.findings.query("severity != 'note'")["rule"].tolist()
+
+
 def test_resnet_learns_and_leaves_a_workbook_of_four_layers(run_example):
-    assert "nothing found" in run_example("resnet")
+    assert "21 samples" in run_example("resnet")
     run = read(".")
+    assert alarms(run) == []
     assert list(run.wide("rms")) == [f"net.layer{n}.0.conv1.weight" for n in (1, 2, 3, 4)]
-    assert run.scalars["loss"].iloc[-2] < 0.5
+    assert run.scalars["loss"].loc[200] < 0.5
     assert Path(run.path).with_suffix(".xlsx").exists()
 
 
@@ -62,7 +68,7 @@ def test_noise(run_example):
 @pytest.mark.filterwarnings("ignore:.vanishing")
 def test_cure(run_example):
     assert "vanishing" in run_example("cure")
-    assert [len(read(path).findings) for path in sorted(Path("runs").glob("*/gradients.csv"))] == [0, 1]
+    assert [alarms(read(f"runs/{name}")) for name in ("sigmoid", "relu")] == [["vanishing"], []]
 
 
 def test_the_first_code_in_the_readme_runs(monkeypatch):
