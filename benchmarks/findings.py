@@ -4,12 +4,11 @@ python -m benchmarks.findings [--seeds N] [--first-seed N] [--only TEXT] [--mess
 """
 
 import argparse
-import io
 import logging
 from collections import Counter
-from contextlib import redirect_stdout
 from importlib.util import find_spec
 
+from benchmarks.timing import quietly
 from benchmarks.trainings.healthy import HEALTHY
 from benchmarks.trainings.sick import SICK
 
@@ -38,7 +37,7 @@ def study(title, trainings, seeds, messages):
     print(f"\n{title:38}{'passed':8}{'warnings':10}{'last loss':11}findings (runs)")
     total = 0
     for name, training in trainings.items():
-        with redirect_stdout(io.StringIO()):
+        with quietly():
             outcomes = [training.run(seed) for seed in seeds]
         passed = sum(map(training.passes, outcomes))
         total += passed

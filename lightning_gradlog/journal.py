@@ -16,6 +16,7 @@ from .report.live import console_line
 from .report.workbook import write_workbook
 from .storage import files
 from .storage.appending import MAX_UNWRITTEN_BYTES
+from .storage.claims import stems
 from .storage.files import Location
 from .storage.log import Log
 from .storage.run import Run
@@ -179,8 +180,9 @@ class Journal:
 
     def _rescue_workbook(self, folder: str, name: str) -> str:
         taken = files.names_in(folder)
-        stems = [name, *(f"{name}-v{version}" for version in range(1, len(taken) + 1))]
-        path = Location(folder, next(stem for stem in stems if f"{stem}.xlsx" not in taken)).path(".xlsx")
+        path = Location(folder, next(stem for stem in stems(name) if f"{stem}.xlsx" not in taken)).path(
+            ".xlsx"
+        )
         if error := self._write_workbook(path):
             raise error
         return path

@@ -147,8 +147,7 @@ class GradientNoise(Callback):
             with_modules=self._on_outputs,
             with_inner=False,
         )
-        chosen = set(selection.parameters)
-        self._indices = [index for index, entry in enumerate(inventory.parameters) if entry in chosen]
+        self._indices = inventory.indices_of(selection.parameters)
         return selection
 
     def _std_now(self, trainer: "Trainer", *, is_scaled: bool) -> Tensor | float:

@@ -91,10 +91,10 @@ class Progress:
         self.had_backward, self._uncounted = True, None
 
     def commit(self, session: Session, optimizer: Optimizer) -> None:
-        """Record the step that this optimizer is about to take, once, however often it is announced."""
+        """Record the step that this optimizer is about to take. Call it only while `is_live`."""
         trainer, is_manual = self.trainer, not self.is_automatic
         index = next((index for index, known in enumerate(trainer.optimizers) if known is optimizer), None)
-        if index is None or optimizer is self._uncounted or not self.is_live():
+        if index is None or optimizer is self._uncounted:
             return
         is_empty = not (is_manual or self.had_backward)
         if session.needs_reading(index):

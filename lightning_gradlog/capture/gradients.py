@@ -124,10 +124,9 @@ def read_gradients(
     divisor = factor if is_scaled else 1.0
     table = inventory.merged(selected, ranks, extremes=is_sample)
     bad = inventory.merged(rest, ranks, extremes=False)[:, NONFINITE] if rest else np.empty(0)
-    saved = (
-        [pair for pair in zip(indices, gradients, strict=True) if pair[0] in targets.saved_indices]
-        if with_pieces
-        else []
+    whole_weights = inventory.merged(weights, ranks) if weights else None
+    pieces = (
+        parameter_pieces("grad", targets, ranks, indices, gradients, float(divisor)) if with_pieces else {}
     )
     return Reading(
         targets=targets,
@@ -136,8 +135,8 @@ def read_gradients(
         scale=None if scale is None else float(factor),
         loss=losses.total if losses.count else None,
         overflowed={index for index, count in zip(others, bad, strict=True) if count},
-        weights=inventory.merged(weights, ranks) if weights else None,
-        pieces=parameter_pieces("grad", inventory, ranks, saved, float(divisor)),
+        weights=whole_weights,
+        pieces=pieces,
         gradients=[_nothing if gradient is None else weakref.ref(gradient) for gradient in gradients],
     )
 

@@ -16,7 +16,7 @@ from ..storage.run import parameter_frame, parameter_totals
 from ..storage.schema import Floats
 from . import moments, sharding
 from .measure import Measurement, fetch, measure
-from .names import ROOT, walk
+from .names import ROOT, NamedParameter, walk
 from .ranks import Ranks
 
 
@@ -42,9 +42,7 @@ def parameter_table(
         raise TypeError(f"`model` must be an nn.Module, not {type(model).__name__}.")
     inventory = Inventory(model, as_optimizers(optimizer))
     everything = range(len(inventory.parameters))
-    measurement = inventory.measure(everything, inventory.gradients(everything))
-    fetch([measurement])
-    table = inventory.merged(measurement, ranks_of(model))
+    table = inventory.moments_of(everything, inventory.gradients(everything), ranks_of(model))
     frame = parameter_frame(inventory.records(moments.status(table).tolist(), moments.rms(table)))
     return parameter_totals(frame) if totals else frame
 
@@ -95,6 +93,11 @@ class Inventory:
         """Layers that are added or unfrozen in training show up in an optimizer; lazy ones get a shape."""
         return _signature(optimizers) == self._signature and all(map(nn.parameter.is_lazy, self._lazy))
 
+    def indices_of(self, entries: Iterable[NamedParameter]) -> list[int]:
+        """In model order."""
+        wanted = set(entries)
+        return [index for index, entry in enumerate(self.parameters) if entry in wanted]
+
     def shape(self, index: int) -> tuple[int, ...]:
         tensor = self.tensors[index]
         if id(tensor) in self._flat:
@@ -133,6 +136,12 @@ class Inventory:
         if not self.is_sharded or ranks.size == 1:
             return measurement.table
         return ranks.merge(measurement.table, ranks.size / np.array(measurement.shards), extremes=extremes)
+
+    def moments_of(self, indices: Iterable[int], tensors: Sequence[Tensor | None], ranks: Ranks) -> Floats:
+        """Measure, fetch and merge at once."""
+        measurement = self.measure(indices, tensors)
+        fetch([measurement])
+        return self.merged(measurement, ranks)
 
     def records(self, status: Sequence[str], rms: Floats) -> list[dict[str, Any]]:
         """The parameter table as JSON values."""

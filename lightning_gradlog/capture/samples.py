@@ -11,7 +11,6 @@ from ..storage.schema import Floats, Rows
 from . import moments
 from .activations import Collected
 from .gradients import Reading
-from .measure import fetch
 from .moments import COUNT, SEEN
 from .ranks import Ranks
 from .saving import Piece, parameter_pieces
@@ -52,9 +51,7 @@ class Sample:
         if not (options.tracks("weight", "update") and group.indices):
             return
         if reading.weights is None:
-            measurement = inventory.measure(group.indices, inventory.weights(group.indices))
-            fetch([measurement])
-            weights = inventory.merged(measurement, self.ranks)
+            weights = inventory.moments_of(group.indices, inventory.weights(group.indices), self.ranks)
         else:
             weights = reading.weights[group.rows]
         if options.tracks("weight"):
@@ -79,9 +76,7 @@ class Sample:
         if snapshot is None or not snapshot.indices:
             return {}
         inventory, changes = snapshot.inventory, snapshot.changes()
-        measurement = inventory.measure(snapshot.indices, changes)
-        fetch([measurement])
-        table = inventory.merged(measurement, self.ranks)
+        table = inventory.moments_of(snapshot.indices, changes, self.ranks)
         self._add_parameter_rows("update", snapshot.indices, table)
         self._save("update", snapshot.indices, changes)
         sizes = zip(snapshot.indices, moments.rms(table).tolist(), strict=True)
@@ -101,7 +96,4 @@ class Sample:
 
     def _save(self, kind: str, indices: Sequence[int], tensors: Sequence[object]) -> None:
         if self.saves:
-            saved = [
-                pair for pair in zip(indices, tensors, strict=True) if pair[0] in self.targets.saved_indices
-            ]
-            self.pieces += parameter_pieces(kind, self.targets.inventory, self.ranks, saved).values()
+            self.pieces += parameter_pieces(kind, self.targets, self.ranks, indices, tensors).values()

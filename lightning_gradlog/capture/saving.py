@@ -9,8 +9,8 @@ from torch import Tensor
 
 from . import sharding
 from .activations import Activations, Key
-from .parameters import Inventory
 from .ranks import Ranks
+from .targets import Targets
 
 
 class Piece(NamedTuple):
@@ -24,15 +24,16 @@ class Piece(NamedTuple):
 
 def parameter_pieces(
     kind: str,
-    inventory: Inventory,
+    targets: Targets,
     ranks: Ranks,
-    tensors: Iterable[tuple[int, Any]],
+    indices: Sequence[int],
+    tensors: Sequence[Any],
     divisor: float = 1,
 ) -> dict[int, Piece]:
-    """Copy a tensor for each of these parameters, on the ranks whose copy is needed. A collective."""
-    pieces = {}
-    for index, tensor in tensors:
-        if tensor is None:
+    """Copy the tensor of each parameter that is saved, on the ranks whose copy is needed. A collective."""
+    inventory, pieces = targets.inventory, {}
+    for index, tensor in zip(indices, tensors, strict=True):
+        if index not in targets.saved_indices or tensor is None:
             continue
         is_flat = inventory.is_flattened and not sharding.is_dtensor(tensor)
         shards = inventory.spread(index, tensor).shards if is_flat else 1

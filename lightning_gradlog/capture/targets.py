@@ -47,20 +47,12 @@ class Targets:
         with_modules = options.tracks(*MODULE_KINDS)
         everything = inventory.parameters, inventory.modules
         selection = select(*everything, options.include, options.exclude, with_modules=with_modules)
-        self.idle, self.modules, self._selection, self._options = (
-            selection.idle,
-            selection.modules,
-            selection,
-            options,
-        )
-        chosen = set(selection.parameters)
-        self.indices = [index for index, entry in enumerate(inventory.parameters) if entry in chosen]
+        self._selection, self._options = selection, options
+        self.idle, self.modules = selection.idle, selection.modules
+        self.indices = inventory.indices_of(selection.parameters)
 
         saved = select(*everything, options.save_tensors, with_modules=with_modules)
-        saved_parameters = chosen.intersection(saved.parameters)
-        self.saved_indices = {
-            index for index in self.indices if inventory.parameters[index] in saved_parameters
-        }
+        self.saved_indices = set(self.indices).intersection(inventory.indices_of(saved.parameters))
         self._saved_modules = {entry.name for entry in saved.modules}
         self._tapped = {entry.name for entry in self.modules}
 

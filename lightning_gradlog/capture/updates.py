@@ -20,7 +20,7 @@ class Snapshot:
         with torch.no_grad():
             self._copies: list[Any] = [
                 torch.empty_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
-                for weight in inventory.weights(self.indices)
+                for weight in weights
                 if weight is not None
             ]
             if self._copies:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..storage import files
+from ..storage.dialect import START_BYTES
 from ..storage.resaved import has_log_header
 from ..storage.run import Run
-from ..storage.schema import DEFAULT_STATS, SCALARS, TABLES
+from ..storage.schema import DEFAULT_STATS, ROWS, SCALARS, TABLES
 from . import account
 from .data_sheets import matrix_sheets
 from .delimited import Dialect, write_delimited
@@ -38,7 +39,7 @@ def dialect_for(path: str, separator: str | None = None, decimal: str | None = N
 
 def refuse_to_overwrite_a_log(run: Run, path: str) -> None:
     """Neither this log's files, even those that are still to be written, nor another log's."""
-    suffixes = [*(table.suffix for table in TABLES), ".superseded.csv", ".json"]
+    suffixes = [*(table.suffix for table in TABLES), ROWS.superseded_suffix, ".json"]
     own = [run._location.path(suffix) for suffix in suffixes] if run._location else []
     if any(_same_file(path, one) for one in own) or _holds_a_log(path):
         raise ValueError(f"{path} is part of a log, and the export would destroy it. Choose another name.")
@@ -56,7 +57,7 @@ def _holds_a_log(path: str) -> bool:
     if not files.exists(path):
         return False
     with files.open_binary(path) as file:
-        start = file.read(1 << 16)
+        start = file.read(START_BYTES)
     return not start.startswith(b"PK") and (has_log_header(start) or start.startswith(SCALARS.header))
 
 

@@ -7,8 +7,7 @@ import numpy as np
 
 from ..globs import select
 from ..notices import closest, listed, warn
-from ..storage.run import Run
-from ..storage.schema import KINDS
+from ..storage.run import Run, why_absent
 
 Pattern = str | re.Pattern[str]
 Patterns = Pattern | Sequence[Pattern]
@@ -29,13 +28,8 @@ def narrowed(
     if kinds:
         present = list(frame["kind"].unique())
         for kind in kinds:
-            if kind not in KINDS:
-                raise ValueError(f"There is no kind {kind!r}. Choose from {listed(KINDS, len(KINDS))}.")
             if kind not in present:
-                only = f", only {listed(present, len(KINDS))}" if present else ""
-                raise ValueError(
-                    f"This log has no {kind!r} rows{only}. To record them, add {kind!r} to `track`."
-                )
+                raise ValueError(why_absent(kind, present))
         frame = frame[frame["kind"].isin(kinds)]
     if include or exclude:
         frame = frame[frame["name"].isin(_chosen(run, list(frame["name"].unique()), include, exclude))]

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any
 
-import numpy as np
-
 from ..notices import counted, import_extra
 from ..storage import files
 from .graph_model import REARRANGING, Block, Graph, Node, Operation, Parameter, Saved, Shape, Terminal
+from .terminal import printable
+from .theme import blend
 
 _FORMATS = {".svg": "svg", ".png": "png", ".pdf": "pdf", ".dot": "dot", ".gv": "dot"}
 _INSTALL_DOT = (
@@ -70,10 +70,7 @@ class _Scale:
 
     def colour(self, rms: float) -> str:
         place = math.log10(rms) if rms else self.low
-        stops = np.linspace(self.low, self.high, len(_RAMP))
-        return "#" + "".join(
-            f"{round(np.interp(place, stops, channel)):02x}" for channel in np.transpose(_RAMP)
-        )
+        return f"#{blend(_RAMP, place, self.low, self.high).lower()}"
 
     def swatches(self) -> list[tuple[str, str]]:
         powers = range(self.low, self.high + 1, math.ceil((self.high - self.low) / 6))
@@ -244,7 +241,7 @@ def _small(text: str) -> str:
 
 def _text(text: str) -> str:
     """Text that Graphviz shows as it is. Even in an HTML label, it would expand `\\N` and its like."""
-    text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text.strip())
+    text = printable(text.strip())
     if len(text) > _LONGEST_LINE:
         text = f"{text[: _LONGEST_LINE // 2]}…{text[-_LONGEST_LINE // 2 :]}"
     return html.escape(text.replace("\\", "\\\\"))

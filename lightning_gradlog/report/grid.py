@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..storage.run import OWN_SCALARS, Run
+from ..storage.run import Run, in_scalar_order
 from ..storage.schema import KINDS, STATUSES, Floats
 
 Mask = NDArray[np.bool_]
@@ -90,7 +90,7 @@ def scalars_of(run: Run, grids: dict[str, Grid]) -> Wide:
     """The scalars, in the order of `Run.scalars`."""
     frame = run._scalar_rows
     steps, names, places = _arrange(frame, np.arange(len(frame)))
-    order = [name for name in OWN_SCALARS if name in names] + [n for n in names if n not in OWN_SCALARS]
+    order = in_scalar_order(names)
     places = places[:, _positions(order, names)]
     values = np.where(places < 0, np.nan, frame["value"].to_numpy()[places])
     overflow = np.zeros(places.shape, dtype=bool)

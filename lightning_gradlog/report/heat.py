@@ -8,20 +8,14 @@ from ..storage.schema import Floats
 from .depth import log_range
 from .grid import Integers, Mask
 from .layers import LayerTable
+from .theme import blend
 
 # Pale for small and dark for large, so that a vanishing gradient fades. Lightness falls all the way,
 # which keeps the order visible in greyscale and to colour-blind readers.
 _ANCHORS = [(255, 253, 225), (205, 235, 185), (110, 198, 190), (40, 145, 190), (35, 75, 160), (15, 30, 90)]
 _SHADES = 32
 _FEWEST_DECADES = 4
-
-
-def _shade(share: float) -> str:
-    stops = np.linspace(0, 1, len(_ANCHORS))
-    return "".join(f"{round(np.interp(share, stops, channel)):02X}" for channel in np.transpose(_ANCHORS))
-
-
-PALETTE = [_shade(shade / (_SHADES - 1)) for shade in range(_SHADES)]
+PALETTE = [blend(_ANCHORS, shade / (_SHADES - 1)) for shade in range(_SHADES)]
 
 
 class Heat(NamedTuple):

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..storage.run import Run
 from ..storage.schema import PARAMETER_KINDS, Floats
+from . import account
 from .grid import Grid, Mask, Wide
 
 SUBJECTS = {
@@ -38,6 +39,10 @@ class Layer(NamedTuple):
     @property
     def flagged(self) -> bool:
         return any(severity != "note" for severity in self.findings.values())
+
+    def figures(self, with_ratio: bool) -> list[float | None]:
+        """In the order of a table's columns."""
+        return [self.first, self.median, self.last, self.largest, *[self.update_ratio] * with_ratio]
 
 
 class LayerTable(NamedTuple):
@@ -135,7 +140,7 @@ def _update_ratios(run: Run, grids: dict[str, Grid]) -> dict[str, float]:
 def _findings_by_layer(run: Run, names: list[str]) -> list[dict[str, str]]:
     """A finding that names a module concerns everything below it."""
     found: dict[str, dict[str, str]] = defaultdict(dict)
-    for finding in run._meta.get("findings", []):
+    for finding in account.findings(run):
         if subject := finding["name"]:
             for name in names:
                 if name == subject or name.startswith((f"{subject}.", f"{subject}[")):
@@ -157,6 +162,6 @@ def _backbone(run: Run, kind: str, layers: list[Layer]) -> list[int]:
     def is_matrix(name: str) -> bool:
         return len(shapes[name]) > 1 if name in shapes else not name.endswith("bias")
 
-    named = {finding["name"] for finding in run._meta.get("findings", []) if finding["severity"] != "note"}
+    named = {finding["name"] for finding in account.findings(run) if finding["severity"] != "note"}
     chosen = [place for place, layer in enumerate(layers) if is_matrix(layer.name) or layer.name in named]
     return chosen if len(chosen) > 1 else everything

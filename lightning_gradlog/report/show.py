@@ -61,9 +61,8 @@ def _table(table: LayerTable) -> str:
     titles = ["first", "median", "last", "largest", *["update/weight"] * with_ratio]
     rows = [[f"{table.subject} RMS", "status", *titles, "median (log)", ""]]
     for layer in table.layers:
-        figures = [layer.first, layer.median, layer.last, layer.largest, *[layer.update_ratio] * with_ratio]
         share = (math.log10(layer.median) - low) / (high - low) if layer.median else None
         bar = "" if share is None else "#" * min(max(math.ceil(share * _BAR), 1), _BAR)
         rules = f"<- {', '.join(layer.findings)}" if layer.findings else ""
-        rows.append([layer.name, layer.status, *map(figure, figures), bar, rules])
+        rows.append([layer.name, layer.status, *map(figure, layer.figures(with_ratio)), bar, rules])
     return columns(rows, "<<" + ">" * len(titles) + "<<")

@@ -42,11 +42,10 @@ def table_rows(table: LayerTable, with_ratio: bool) -> list[list[Cell]]:
 
 def _figures(layer: Layer, with_ratio: bool) -> list[Cell]:
     alarm = theme.SEVERITIES.get(next(iter(layer.findings.values()), ""), theme.TEXT)
-    figures = [layer.first, layer.median, layer.last, layer.largest, *[layer.update_ratio] * with_ratio]
     return [
         (layer.name, alarm if layer.flagged else theme.TEXT),
         (layer.status, alarm if layer.flagged and layer.status == "ok" else theme.status_style(layer.status)),
-        *map(theme.number_cell, figures),
+        *map(theme.number_cell, layer.figures(with_ratio)),
         (", ".join(layer.findings) or None, alarm._replace(indent=1)),
     ]
 

@@ -2,6 +2,9 @@
 
 import math
 import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
 
 from .xlsx.sheet import Cell
 from .xlsx.styles import Style
@@ -29,6 +32,12 @@ GOOD = Style(bold=True, color="1E5C22", fill="DFF0DB", align="left")
 NOT_FINITE = ERROR._replace(align="right")
 SEVERITIES = {"error": ERROR, "warning": WARNING, "note": NOTE}
 _STATUSES = {"nonfinite": ERROR, "no_grad": WARNING, "zero": WARNING, "ok": TEXT._replace(color=GREEN)}
+
+
+def blend(colors: Sequence[tuple[int, int, int]], place: float, low: float = 0, high: float = 1) -> str:
+    """The RRGGBB at `place`, with the colours spread evenly from `low` to `high`."""
+    stops = np.linspace(low, high, len(colors))
+    return "".join(f"{round(np.interp(place, stops, channel)):02X}" for channel in np.transpose(colors))
 
 
 def status_style(status: str) -> Style:

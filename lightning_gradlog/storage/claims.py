@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 
 from filelock import FileLock, Timeout
@@ -11,7 +12,12 @@ from . import files
 from .files import Location
 from .schema import FORMAT_VERSION, ROWS, SCALARS
 
-_SUFFIXES = (ROWS.suffix, SCALARS.suffix, ".json", ".xlsx", ".tensors", ".superseded.csv")
+_SUFFIXES = (ROWS.suffix, SCALARS.suffix, ".json", ".xlsx", ".tensors", ROWS.superseded_suffix)
+
+
+def stems(name: str) -> Iterator[str]:
+    """`name`, `name-v1`, `name-v2` and so on."""
+    return (f"{name}-v{version}" if version else name for version in itertools.count())
 
 
 class Claim:
@@ -27,10 +33,9 @@ class Claim:
 
     @classmethod
     def new(cls, folder: str, name: str, writer: str) -> "Claim":
-        """The first of `name`, `name-v1`, `name-v2`... that no file in the folder has."""
+        """The first of the `stems` that no file in the folder has."""
         taken = set(files.names_in(folder))
-        for version in itertools.count():
-            stem = f"{name}-v{version}" if version else name
+        for stem in stems(name):
             if not any(stem + suffix in taken for suffix in _SUFFIXES):
                 claim = cls(Location(folder, stem))
                 if claim._create_meta(writer):

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from ..notices import LogError, counted, listed, warn
@@ -16,7 +17,7 @@ from .tables import Source
 
 # Where logs lie under a Trainer's folders, from the nearest to the farthest.
 _SUBFOLDERS = ("gradlog", "version_*/gradlog", "lightning_logs/version_*/gradlog")
-_NOT_ROWS = (SCALARS.suffix, ".superseded.csv")
+_NOT_ROWS = (SCALARS.suffix, ROWS.superseded_suffix)
 
 
 def read(path: "str | os.PathLike[str]") -> Run:
@@ -36,20 +37,16 @@ def read(path: "str | os.PathLike[str]") -> Run:
 def open_log(location: Location, rows_path: str | None = None, *, stats: Collection[str] = STATS) -> Run:
     """Of the statistics, the frame is sure to hold only `stats`."""
     meta = read_meta(location)
-    needless = frozenset(STATS[:-1]).difference(stats)
-    path = rows_path or location.path(ROWS.suffix)
-    rows = Source(ROWS, path, last_line=_last_line(meta, ROWS), needless=needless)
+    rows = source(location, ROWS, meta)
+    rows = replace(rows, path=rows_path or rows.path, needless=frozenset(STATS[:-1]).difference(stats))
     return Run(rows.read(), source(location, SCALARS, meta).read(), meta, location)
 
 
 def source(location: Location, table: Table, meta: dict[str, Any]) -> Source:
     path = location.path(table.suffix)
     present = table is ROWS or files.exists(path)
-    return Source(table, path if present else None, last_line=_last_line(meta, table))
-
-
-def _last_line(meta: dict[str, Any], table: Table) -> str | None:
-    return meta.get("last_lines", {}).get(table.suffix)  # type: ignore[no-any-return]
+    last_line = meta.get("last_lines", {}).get(table.suffix)
+    return Source(table, path if present else None, last_line=last_line)
 
 
 def read_meta(location: Location) -> dict[str, Any]:

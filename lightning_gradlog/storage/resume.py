@@ -61,7 +61,7 @@ def carry_table(
     Returns the last step that was carried over, or -1.
     """
     written_by: list[Segment] = meta.get("lineage", lineage[:-1])
-    suffix = table.suffix.replace(".csv", ".superseded.csv")
+    suffix = table.superseded_suffix
     source = reader.source(old, table, meta)
     last_step = -1
 

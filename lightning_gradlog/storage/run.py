@@ -54,22 +54,15 @@ class Run:
         """One statistic, with a row per step and a column per name, in model order."""
         if stat not in (*STATS, "numel", "status"):
             raise ValueError(f"There is no statistic {stat!r}. Choose from {listed(STATS, len(STATS))}.")
-        if kind not in KINDS:
-            raise ValueError(f"There is no kind {kind!r}. Choose from {listed(KINDS, len(KINDS))}.")
         rows = self.frame.loc[self.frame["kind"] == kind, ["global_step", "name", stat]]
-        if rows.empty and len(self.frame):
-            raise ValueError(
-                f"This log has no {kind!r} rows, only {listed(self.frame['kind'].unique(), len(KINDS))}. "
-                f"To record them, add {kind!r} to `track`."
-            )
+        if kind not in KINDS or (rows.empty and len(self.frame)):
+            raise ValueError(why_absent(kind, list(self.frame["kind"].unique())))
         return _pivot(rows, stat, self._in_model_order(rows, kind))
 
     @cached_property
     def scalars(self) -> pd.DataFrame:
         """A row per step: `loss`, `lr`, `grad_norm`, `loss_scale` and whatever the module logged."""
-        names = list(self._scalar_rows["name"].unique())
-        order = [name for name in OWN_SCALARS if name in names] + [n for n in names if n not in OWN_SCALARS]
-        return _pivot(self._scalar_rows, "value", order)
+        return _pivot(self._scalar_rows, "value", in_scalar_order(list(self._scalar_rows["name"].unique())))
 
     @cached_property
     def parameters(self) -> pd.DataFrame:
@@ -134,6 +127,19 @@ class Run:
         if kind in PARAMETER_KINDS and all(name in places for name in names):
             names.sort(key=places.__getitem__)
         return names
+
+
+def why_absent(kind: str, present: list[str]) -> str:
+    """What to tell someone who asks for a kind that is not among those of the log."""
+    if kind not in KINDS:
+        return f"There is no kind {kind!r}. Choose from {listed(KINDS, len(KINDS))}."
+    only = f", only {listed(present, len(KINDS))}" if present else ""
+    return f"This log has no {kind!r} rows{only}. To record them, add {kind!r} to `track`."
+
+
+def in_scalar_order(names: list[str]) -> list[str]:
+    """Our own scalars, then the module's."""
+    return [name for name in OWN_SCALARS if name in names] + [n for n in names if n not in OWN_SCALARS]
 
 
 def parameter_frame(records: list[dict[str, Any]]) -> pd.DataFrame:

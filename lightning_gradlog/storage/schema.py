@@ -48,6 +48,11 @@ class Table:
     def header(self) -> bytes:
         return (",".join(self.dtypes) + "\n").encode()
 
+    @property
+    def superseded_suffix(self) -> str:
+        """The ending of the file with the rows that a resume has set aside."""
+        return self.suffix.replace(".csv", ".superseded.csv")
+
     def empty(self) -> pd.DataFrame:
         return pd.DataFrame({column: pd.Series(dtype=dtype) for column, dtype in self.dtypes.items()})
 

@@ -67,6 +67,12 @@ class Sheet:
         height, width = self.block.values.shape if self.block else (0, 0)
         return len(self.rows) + height, max([width + 1, *map(len, self.rows)])
 
+    @property
+    def extent(self) -> str:
+        """The range of all cells, such as `A1:D9`."""
+        height, width = self.shape
+        return f"A1:{address(max(height, 1) - 1, width - 1)}"
+
 
 class SheetWriter:
     """Turns sheets into XML, and gathers the styles and texts that they share."""
@@ -77,11 +83,10 @@ class SheetWriter:
         self._progress = progress
 
     def pieces(self, sheet: Sheet, *, selected: bool) -> Iterator[str]:
-        height, width = sheet.shape
         fit = '<sheetPr><pageSetUpPr fitToPage="1"/></sheetPr>' * sheet.page
         yield (
             f'<worksheet xmlns="{SPREADSHEET}" xmlns:r="{RELATIONSHIPS}">{fit}'
-            f'<dimension ref="A1:{address(max(height, 1) - 1, width - 1)}"/>{_view(sheet, selected)}'
+            f'<dimension ref="{sheet.extent}"/>{_view(sheet, selected)}'
             f'<sheetFormatPr defaultRowHeight="15"/>{_columns(sheet.widths)}<sheetData>'
         )
         yield "".join(self._row(row, cells, sheet.heights.get(row)) for row, cells in enumerate(sheet.rows))
@@ -157,14 +162,12 @@ def _ending(sheet: Sheet) -> str:
     merged = "".join(
         f'<mergeCell ref="{address(row, first)}:{address(row, last)}"/>' for row, first, last in sheet.merged
     )
-    height, width = sheet.shape
     parts = [
         f"<mergeCells>{merged}</mergeCells>" if merged else "",
         '<pageMargins left="0.4" right="0.4" top="0.4" bottom="0.4" header="0.2" footer="0.2"/>',
         '<pageSetup orientation="landscape" fitToHeight="0"/>' * sheet.page,
         # Without this, Excel flags a layer named `0` and offers to turn it into a number.
-        f'<ignoredErrors><ignoredError sqref="A1:{address(max(height, 1) - 1, width - 1)}" '
-        'numberStoredAsText="1"/></ignoredErrors>',
+        f'<ignoredErrors><ignoredError sqref="{sheet.extent}" numberStoredAsText="1"/></ignoredErrors>',
         '<drawing r:id="rId1"/>' * bool(sheet.charts),
     ]
     return "".join(parts)
