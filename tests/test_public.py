@@ -1,0 +1,98 @@
+"""What programs rely on: names, signatures, flags and JSON keys. These lists may grow, and never shrink."""
+
+import inspect
+import json
+import re
+from operator import attrgetter
+
+import pytest
+import torch
+
+import lightning_gradlog
+from lightning_gradlog.cli import main
+from tests.training import Module, batches, fit, monitor
+
+OPTIONS = (
+    "exclude=(), track=('grad',), stats=('rms', 'mean', 'norm'), flush_every_n_steps=100, dirpath=None, "
+    "name='gradients', excel=True, guard=True, on_nonfinite='warn', save_tensors=(), verbose=False"
+)
+SIGNATURES = {
+    "GradientMonitor": f"include='*', *, every_n_steps=None, log_to_logger=False, {OPTIONS}",
+    "GradientMonitor.flush": "self",
+    "GradientNoise": "include='*', std=0.01, *, exclude=(), gamma=0.0, target='grad', seed=0",
+    "GradientRecorder": f"model, include='*', *, optimizer=None, scaler=None, every_n_steps=50, {OPTIONS}",
+    "GradientRecorder.step": "self, loss=None, *, epoch=0, **scalars",
+    "GradientRecorder.discard": "self",
+    "GradientRecorder.flush": "self",
+    "GradientRecorder.close": "self",
+    "Run": "frame=None, scalar_rows=None, meta=None, location=None",
+    "Run.wide": "self, stat, kind='grad'",
+    "Run.tensor": "self, name, step=None, kind='grad'",
+    "Run.plot": "self, include=(), *, exclude=(), kind=None",
+    "draw_graph": "output, model, path, *, saved_tensors=False, max_nodes=50",
+    "parameter_table": "model, optimizer=None, *, totals=False",
+    "read": "path",
+    "watch": "name, tensor",
+}
+FILTERS = "--help --include --exclude --kind --steps"
+FLAGS = {
+    "": "--help --version",
+    "show": f"{FILTERS} --json --check",
+    "export": f"{FILTERS} -o --output --stat --sep --decimal --tensor --step",
+    "plot": f"{FILTERS} -o --output",
+    "compare": f"{FILTERS} --tolerance",
+}
+
+
+def parameters(function):
+    """Positional parameters by place, and the others by name."""
+    return {
+        each.name if each.kind >= each.KEYWORD_ONLY else place: (each.name, each.kind, each.default)
+        for place, each in enumerate(inspect.signature(function).parameters.values())
+    }
+
+
+def test_the_public_names():
+    names = {name.partition(".")[0] for name in SIGNATURES} | {"GradlogWarning", "NonFiniteError"}
+    assert set(lightning_gradlog.__all__) == names
+    assert issubclass(lightning_gradlog.GradlogWarning, UserWarning)
+    assert {FloatingPointError, RuntimeError} <= set(lightning_gradlog.NonFiniteError.__mro__)
+    assert lightning_gradlog.GradlogWarning.__module__ == "lightning_gradlog.notices"  # Filters name it.
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_the_signatures(name):
+    assert parameters(attrgetter(name)(lightning_gradlog)) == parameters(
+        eval(f"lambda {SIGNATURES[name]}: 0")
+    )
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_the_flags(command, capsys):
+    assert main([*command.split(), "--help"]) == 0
+    assert set(re.findall(r"(?<![\w-])(-o|--\w+)", capsys.readouterr().out)) == set(FLAGS[command].split())
+
+
+def test_the_tables_of_a_run_and_the_json_keys_of_show(capsys):
+    module, watcher = Module(), monitor()
+    module.spare = torch.nn.Parameter(torch.ones(2))
+    run = fit(module, batches(3), watcher)
+    finding = "rule severity name first_step message"
+    assert " ".join(run.findings) == finding
+    assert " ".join(run.scalars) == "loss lr grad_norm"
+    assert " ".join(run.frame) == " ".join(watcher.frame)
+    assert " ".join(run.frame) == (
+        "global_step epoch kind name status numel "
+        "mean std rms norm abs_mean abs_max min max zero_frac nonfinite"
+    )
+    assert " ".join(run.parameters) == (
+        "name submodel shape dtype numel requires_grad optimizer group status grad_rms aliases"
+    )
+
+    capsys.readouterr()
+    assert main(["show", run.path, "--json"]) == 0
+    shown = json.loads(capsys.readouterr().out)
+    assert " ".join(shown) == "path state steps last_step dropped_rows findings checks layers"
+    assert " ".join(shown["findings"][0]) == finding
+    assert " ".join(shown["checks"][0]) == "rule ran reason"
+    assert " ".join(shown["layers"][0]) == "kind name status first median last largest update_ratio findings"
