@@ -1,0 +1,104 @@
+"""The questions of docs/guide.md. Each function builds a small faulty training and prints the answer."""
+
+import textwrap
+
+import torch
+from digits import Classifier, digits, mlp
+from lightning.pytorch import Trainer
+from torch import nn
+from torch.utils.data import DataLoader
+
+from lightning_gradlog import GradientMonitor, NonFiniteError, parameter_table
+from lightning_gradlog.cli import main as gradlog
+
+
+def my_loss_is_nan():
+    batches = digit_batches()
+    batches[23][0][0, 0, 0, 0] = torch.nan  # One pixel of one image.
+    monitor = GradientMonitor(on_nonfinite="raise", dirpath="runs/nan")
+    try:
+        train(mlp(), monitor, batches)
+    except NonFiniteError as error:
+        print(textwrap.fill(f"NonFiniteError: {error}", 100))
+
+
+def my_model_does_not_learn():
+    monitor = GradientMonitor("weight", dirpath="runs/sigmoid")
+    train(mlp(depth=6, activation=nn.Sigmoid), monitor)
+    gradlog(["show", "runs/sigmoid"])
+
+
+def which_layers_learn():
+    monitor = GradientMonitor("weight", track=("grad", "weight", "update"), dirpath="runs/layers")
+    train(mlp(), monitor, module=SlowFirstLayer)
+    gradlog(["show", "runs/layers"])
+
+
+def does_the_gradient_reach_every_layer():
+    model = nn.ModuleDict({"encoder": nn.Linear(64, 32), "head": nn.Linear(32, 10)})
+    features = model["encoder"](torch.randn(8, 64)).detach()
+    model["head"](features).square().mean().backward()
+    print(parameter_table(model, totals=True).to_string())
+
+
+def are_my_relus_dead():
+    net = mlp()
+    nn.init.constant_(net[3].bias[3:], -5)  # Silences all but three units of the ReLU after it.
+    monitor = GradientMonitor(track=("grad", "output"), dirpath="runs/dead")
+    train(net, monitor)
+    print_findings(monitor.run)
+
+
+def my_loss_jumps():
+    batches = digit_batches()
+    batches[23][0] *= 255  # One batch was not normalized.
+    monitor = GradientMonitor(dirpath="runs/spike")
+    train(mlp(), monitor, batches)
+    print_findings(monitor.run)
+
+
+def where_do_two_runs_differ():
+    for name, lr in [("a", 1e-3), ("b", 1e-2)]:
+        torch.manual_seed(0)
+        train(mlp(), GradientMonitor("weight", dirpath=f"runs/{name}"), lr=lr)
+    gradlog(["compare", "runs/a", "runs/b"])
+
+
+class SlowFirstLayer(Classifier):
+    def configure_optimizers(self):
+        first = {"params": self.net[1].parameters(), "lr": 1e-7}
+        return torch.optim.Adam([first, {"params": self.net[2:].parameters()}], self.lr)
+
+
+def digit_batches():
+    return list(digits())[:-1]  # The last batch has only five images.
+
+
+def train(net, monitor, batches=None, module=Classifier, lr=1e-3):
+    quiet = dict.fromkeys(["enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    trainer = Trainer(
+        max_epochs=2, log_every_n_steps=10, accelerator="cpu", callbacks=[monitor], logger=False, **quiet
+    )
+    trainer.fit(module(net, lr), DataLoader(batches or digit_batches(), batch_size=None))
+
+
+def print_findings(run):
+    for finding in run.findings.itertuples():
+        print(textwrap.fill(f"[{finding.rule}] {finding.message}", 100))
+
+
+QUESTIONS = {
+    "My loss is NaN": my_loss_is_nan,
+    "My model does not learn": my_model_does_not_learn,
+    "Which layers learn?": which_layers_learn,
+    "Does the gradient reach every layer?": does_the_gradient_reach_every_layer,
+    "Are my ReLUs dead?": are_my_relus_dead,
+    "My loss jumps": my_loss_jumps,
+    "Where do two runs differ?": where_do_two_runs_differ,
+}
+
+if __name__ == "__main__":
+    for question, answer in QUESTIONS.items():
+        print(f"\n## {question}")
+        torch.manual_seed(0)
+        answer()
