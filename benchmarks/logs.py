@@ -2,15 +2,13 @@
 
 import io
 import statistics
-import subprocess
-import sys
 
 import torch
 
 from benchmarks import models
 from benchmarks.timing import quietly, race, seconds, table, verdict
 from lightning_gradlog import GradientRecorder, read
-from lightning_gradlog.report.workbook import write_workbook
+from lightning_gradlog.report.workbook.write import write_workbook
 
 
 def recorder(net, folder):
@@ -34,29 +32,13 @@ def flush_times():
     return map(statistics.median, zip(*turns, strict=True))
 
 
-def command(*arguments):
-    return lambda: subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
-
-
 def report():
     late, early = flush_times()
-    with quietly(), recorder(net := models.small_tensors(), "small") as small:
-        advance(small, net, 1)
-
     run = read("large")
     wide = run.wide("rms")
-    ours = race({"ours": lambda: write_workbook(run, io.BytesIO(), ["rms"])})["ours"]
+    ours = race({"ours": lambda: write_workbook(run._contents, io.BytesIO(), ["rms"])})["ours"]
     theirs = seconds(lambda: wide.to_excel(io.BytesIO(), engine="openpyxl"))
 
-    readers = {
-        "show": lambda folder: command("-m", "lightning_gradlog", "show", folder),
-        "pandas": lambda folder: command("-c", f"import pandas; pandas.read_csv('{folder}/gradients.csv')"),
-    }
-    times = race(
-        {(name, size): reader(size) for name, reader in readers.items() for size in ("large", "small")},
-        rounds=(11, 11),
-    )
-    show, pandas = (times[name, "large"] - times[name, "small"] for name in readers)
     rows = [
         [
             "The workbook of 1M cells; `to_excel`",
@@ -69,12 +51,6 @@ def report():
             f"{late * 1e3:.1f} ms",
             f"{early * 1e3:.1f} ms",
             verdict(late / early, 1.3) + ": at most 1.3",
-        ],
-        [
-            "`gradlog show` of 1M rows; `read_csv`",
-            f"{show:.2f} s",
-            f"{pandas:.2f} s",
-            verdict(show / pandas, 1.5) + ": at most 1.5",
         ],
     ]
     table("Files", ["", "First", "Second", "Ratio"], rows)

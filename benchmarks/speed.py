@@ -1,6 +1,6 @@
 """All speed and memory figures, ours beside the peers': python -m benchmarks.speed [PART ...]
 
-The parts are steps, training, memory and logs. docs/performance.md holds the figures and their method.
+The parts are steps, training, memory and logs. docs/reference/performance.md holds the figures.
 """
 
 import logging

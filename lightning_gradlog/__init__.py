@@ -1,47 +1,39 @@
 """Layer-by-layer gradient statistics for PyTorch Lightning, in a spreadsheet."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
-
-__all__ = [
-    "GradientMonitor",
-    "GradientNoise",
-    "GradientRecorder",
-    "GradlogWarning",
-    "NonFiniteError",
-    "Run",
-    "draw_graph",
-    "parameter_table",
-    "read",
-    "watch",
-]
+from .version import __version__ as __version__
 
 # Loaded on first use, so that reading a log imports neither torch nor Lightning.
 _HOMES = {
     "GradientMonitor": "callbacks.monitor",
     "GradientNoise": "callbacks.noise",
-    "GradientRecorder": "capture.recorder",
+    "GradientRecorder": "recorder",
     "GradlogWarning": "notices",
     "NonFiniteError": "notices",
-    "Run": "storage.run",
-    "draw_graph": "capture.graph",
-    "parameter_table": "capture.parameters",
-    "read": "storage.reader",
-    "watch": "capture.taps",
+    "Run": "run",
+    "draw_graph": "graph.draw",
+    "parameter_table": "model.table",
+    "read": "run",
+    "watch": "signals.activations.module_hooks",
 }
+__all__ = sorted(_HOMES)
+
+# Pickles made with release 0.1 look for `Run` and `GradientRecorder` in these modules.
+for _moved in ("storage.run", "capture", "capture.recorder"):
+    sys.modules[f"{__name__}.{_moved}"] = sys.modules[__name__]
 
 if TYPE_CHECKING:
-    from .callbacks.monitor import GradientMonitor
-    from .callbacks.noise import GradientNoise
-    from .capture.graph import draw_graph
-    from .capture.parameters import parameter_table
-    from .capture.recorder import GradientRecorder
-    from .capture.taps import watch
-    from .notices import GradlogWarning, NonFiniteError
-    from .storage.reader import read
-    from .storage.run import Run
+    from .callbacks.monitor import GradientMonitor as GradientMonitor
+    from .callbacks.noise import GradientNoise as GradientNoise
+    from .graph.draw import draw_graph as draw_graph
+    from .model.table import parameter_table as parameter_table
+    from .notices import GradlogWarning as GradlogWarning, NonFiniteError as NonFiniteError
+    from .recorder import GradientRecorder as GradientRecorder
+    from .run import Run as Run, read as read
+    from .signals.activations.module_hooks import watch as watch
 
 
 def __getattr__(name: str) -> Any:

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, NoReturn
 
 from tqdm import tqdm
 
-from . import __version__
 from .notices import GradlogWarning, import_extra, say, warn
+from .version import __version__
 
 if TYPE_CHECKING:
-    from .storage.run import Run
+    from .storage.contents import LogContents
 
 _FOUND, _MISTAKE, _INTERRUPTED = 1, 2, 130
 _MISTAKES = (ValueError, OSError, ImportError)
@@ -42,36 +42,37 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _show(options: argparse.Namespace) -> int:
-    from .report import account, show
+    from .analysis import verdict
+    from .report import show
 
-    run = _open(options.path, options, stats=["rms"])
-    say(show.as_json(run) if options.json else show.as_text(run))
-    if options.check and not account.was_checked(run):
+    log = _open(options.path, options)
+    say(show.as_json(log) if options.json else show.as_text(log))
+    if options.check and not verdict.was_checked(log):
         warn("This log records no checks, so --check has nothing to judge.")
-    return _FOUND if options.check and account.is_alarming(run) else 0
+    return _FOUND if options.check and verdict.is_alarming(log) else 0
 
 
 def _export(options: argparse.Namespace) -> None:
     from .report import export
+    from .schema import STATS
     from .storage import files
-    from .storage.schema import STATS
 
     for stat in options.stat:
         if stat not in STATS:
             raise ValueError(f"There is no statistic {stat!r}. Choose from {', '.join(STATS)}.")
     path = files.normalize(options.output)
-    dialect = export.dialect_for(path, options.sep, options.decimal)
+    delimiters = export.delimiters_for(path, options.sep, options.decimal)
     _check_tensor_options(options)
-    run = _open(options.path, None if options.tensor else options)
-    export.refuse_to_overwrite_a_log(run, path)
+    log = _open(options.path, None if options.tensor else options)
+    export.refuse_to_overwrite_a_log(log, path)
     with _writing(options.output) as progress:
         if options.tensor:
             kind = options.kind[0] if options.kind else "grad"
-            export.export_tensor(run, path, options.tensor, options.step, kind, dialect, progress)
-        elif dialect:
-            export.export_table(run, path, options.kind, options.stat, dialect, progress)
+            export.export_tensor(log, path, options.tensor, options.step, kind, delimiters, progress)
+        elif delimiters:
+            export.export_table(log, path, options.kind, options.stat, delimiters, progress)
         else:
-            export.export_workbook(run, path, options.stat, progress)
+            export.export_workbook(log, path, options.stat, progress)
 
 
 def _check_tensor_options(options: argparse.Namespace) -> None:
@@ -99,26 +100,26 @@ def _plot(options: argparse.Namespace) -> None:
 
 
 def _compare(options: argparse.Namespace) -> None:
-    from .report import compare
+    from .analysis.compare import compare
+    from .report.compare import as_text
 
     a, b = _open(options.a, options), _open(options.b, options)
-    say(compare.as_text(a, b, compare.compare(a, b, options.tolerance)))
+    say(as_text(a, b, compare(a, b, options.tolerance)))
 
 
-def _open(path: str, filters: argparse.Namespace | None, stats: Sequence[str] = ()) -> "Run":
-    from .report.filters import narrowed
+def _open(path: str, filters: argparse.Namespace | None) -> "LogContents":
+    from .analysis.filters import narrowed
     from .storage.files import is_remote, normalize
     from .storage.reader import locate, open_log
-    from .storage.schema import STATS
 
     try:
-        run = open_log(*locate(normalize(path)), stats=stats or STATS)
+        log = open_log(*locate(normalize(path)))
     except Exception as error:
         # The clients of object stores have exceptions of their own, for missing credentials and the like.
         if isinstance(error, _MISTAKES) or not is_remote(path):
             raise
         raise OSError(f"Cannot read {path}: {error}. Check the address and your credentials.") from error
-    return narrowed(run, filters.include, filters.exclude, filters.kind, filters.steps) if filters else run
+    return narrowed(log, filters.include, filters.exclude, filters.kind, filters.steps) if filters else log
 
 
 @contextmanager

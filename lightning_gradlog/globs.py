@@ -1,13 +1,15 @@
 """Text patterns over dotted names. Shared by live selection and by filters on a saved log."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import translate
 
+TextPattern = str | re.Pattern[str]
+TextPatterns = TextPattern | Sequence[TextPattern]
 Matcher = Callable[[str], object]
 
 
-def as_regex(pattern: "str | re.Pattern[str]") -> "re.Pattern[str] | None":
+def as_regex(pattern: TextPattern) -> "re.Pattern[str] | None":
     """The regular expression that `pattern` stands for, or None if it is a glob."""
     if isinstance(pattern, re.Pattern):
         return pattern
@@ -21,7 +23,7 @@ def as_regex(pattern: "str | re.Pattern[str]") -> "re.Pattern[str] | None":
         ) from None
 
 
-def matchers(pattern: "str | re.Pattern[str]", *, below: bool = True) -> list[Matcher]:
+def matchers(pattern: TextPattern, *, below: bool = True) -> list[Matcher]:
     """Ways to match a name, to be tried in order until one selects something.
 
     A regex is searched. A glob is matched from the start of the name, then after any dot. With
@@ -40,7 +42,7 @@ def matchers(pattern: "str | re.Pattern[str]", *, below: bool = True) -> list[Ma
     return [from_start, after_a_dot]
 
 
-def select(pattern: "str | re.Pattern[str]", names: Iterable[str]) -> list[str]:
+def select(pattern: TextPattern, names: Iterable[str]) -> list[str]:
     """Those of `names` that the pattern selects, in their order."""
     names = list(names)
     for matches in matchers(pattern):

@@ -7,15 +7,17 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any
 
-from .capture.patterns import Pattern, describe, parse_patterns
+from .model.inventory import Inventory
+from .model.patterns import Pattern, describe, parse_patterns
+from .model.selection import Selection
 from .notices import listed
+from .schema import KINDS, MODULE_KINDS, STATS, side_suffixes
 from .storage import files
-from .storage.schema import KINDS, STATS
 
 
 @dataclass(frozen=True)
 class Options:
-    """See `GradientMonitor` for what each one means."""
+    """The checked options of a run. `GradientMonitor` says what each one means."""
 
     include: tuple[Pattern, ...]
     exclude: tuple[Pattern, ...]
@@ -53,6 +55,10 @@ class Options:
 
     def tracks(self, *kinds: str) -> bool:
         return any(kind in self.track for kind in kinds)
+
+    def select(self, inventory: Inventory, *, as_one: bool = False) -> Selection:
+        patterns = self.include, self.exclude, self.save_tensors
+        return Selection(inventory, *patterns, with_modules=self.tracks(*MODULE_KINDS), as_one=as_one)
 
     def as_json(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -110,6 +116,7 @@ def _stem(name: object) -> str:
             f"`name` is the stem of the log's files, and {name!r} cannot be part of a file name. "
             "Use a short word such as 'gradients', and give the folder as `dirpath`."
         )
-    if ending := re.search(r"\.(csv|xlsx|json|scalars|superseded|tensors)$", name, re.IGNORECASE):
+    tables = "|".join(suffix.split(".")[1] for suffix in side_suffixes())
+    if ending := re.search(rf"\.(csv|xlsx|json|superseded|tensors|{tables})$", name, re.IGNORECASE):
         raise ValueError(f"`name` gets its endings from the log. Use name={name[: ending.start()]!r}.")
     return name

@@ -25,5 +25,5 @@ def kernel(request, monkeypatch):
     else:
         monkeypatch.setenv("GRADLOG_KERNEL", "torch")
     if request.param == "accelerator":
-        monkeypatch.setattr("lightning_gradlog.capture.kernel_torch.is_host", lambda device: False)
+        monkeypatch.setattr("lightning_gradlog.tensors.kernel_torch.is_host", lambda device: False)
     return request.param

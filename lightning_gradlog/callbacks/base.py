@@ -4,15 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
-from ..capture import sharding
-from ..capture.driver import loss_scale
-from ..capture.ranks import Ranks
+from ..tensors import sharding
+from ..tensors.ranks import Ranks
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback as Callback
-    from lightning.pytorch import Trainer
+    from lightning.pytorch import Callback as Callback, Trainer
 else:
 
     def _bases() -> list[type]:
@@ -27,7 +25,7 @@ else:
         return found
 
     class Callback(*_bases()):
-        """The two packages are copies of each other, and each accepts only its own `Callback`."""
+        """A callback for both of Lightning's packages, each of which accepts only its own."""
 
 
 _SUPPORTED = {"SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"}
@@ -56,11 +54,7 @@ def trained_model(trainer: "Trainer") -> nn.Module:
     return trainer.strategy.model or trainer.lightning_module
 
 
-def ranks_of(trainer: "Trainer") -> Ranks:
+def trainer_ranks(trainer: "Trainer") -> Ranks:
     together = trainer.world_size > 1 and dist.is_initialized()
     same_batch = sharding.tensor_parallel_group(trained_model(trainer)) if together else None
     return Ranks(together, trainer.strategy.root_device, same_batch)
-
-
-def scale_of(trainer: "Trainer") -> Tensor | None:
-    return loss_scale(trainer.scaler, trainer.strategy.root_device)

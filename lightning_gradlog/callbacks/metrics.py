@@ -4,48 +4,39 @@
 Only the Trainer's private collection of results does, and this is the one place that reads it.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from ..capture.measure import Numbers
-from ..capture.session import Session
-from ..storage.run import OWN_SCALARS
-from .progress import Progress
+from ..schema import OWN_SCALARS
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 
 class LoggedMetrics:
-    """Lightning stores each logged value in a new tensor. Holding the last one keeps its address taken."""
+    """A reader of the module's metrics, which gives each value once.
 
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
+    Lightning stores each logged value in a new tensor. The previous one is kept alive here, so an equal
+    `data_ptr` means a stale value.
+    """
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer = trainer
         self._last: dict[tuple[bool, str], Tensor] = {}
 
-    def take_early(self, session: Session) -> None:
-        """What has been logged so far belongs to the coming step."""
-        session.note(self._of_steps(None))
-
-    def take_late(self, session: Session, hook: str | None = None) -> None:
-        """What is logged after a batch's step, in any hook or in this one, still belongs to that step."""
-        metrics = self._of_steps(hook)
-        if metrics and self._progress.recorded:
-            session.outlet.record(*self._progress.recorded, (), Numbers(metrics).values())
-        elif not self._progress.has_stepped:
-            session.note(metrics)
-
-    def take_reduced(self, session: Session, epoch: int) -> None:
-        """What the running loop has reduced over an epoch that is over. Call it on all ranks."""
-        trainer = self._progress.trainer
-        results: Any = trainer._results
-        if names := [results._forked_name(m, False)[1] for m in (results or {}).values() if m.meta.on_epoch]:
-            values = trainer.callback_metrics
-            metrics = Numbers(self._new({name: values.get(name) for name in names}, on_step=False))
-            session.outlet.record_between_steps(self._progress.step, epoch, metrics.values())
-
-    def _of_steps(self, hook: str | None) -> dict[str, Tensor]:
-        results: Any = self._progress.trainer.fit_loop.epoch_loop._results
+    def of_steps(self, hook: str | None = None) -> dict[str, Tensor]:
+        """What has been logged for training steps, in any hook or in this one."""
+        results: Any = self._trainer.fit_loop.epoch_loop._results
         logged = [m for m in results.values() if m.meta.on_step and hook in (None, m.meta.fx)]
         return self._new({m.meta.forked_name(True): m._forward_cache for m in logged}, on_step=True)
+
+    def of_epoch(self) -> dict[str, Tensor]:
+        """What the running loop has reduced over an epoch that is over. Call it on all ranks."""
+        results: Any = self._trainer._results
+        names = [results._forked_name(m, False)[1] for m in (results or {}).values() if m.meta.on_epoch]
+        values = self._trainer.callback_metrics if names else {}
+        return self._new({name: values.get(name) for name in names}, on_step=False)
 
     def _new(self, values: dict[str, Any], *, on_step: bool) -> dict[str, Tensor]:
         new = {}

@@ -7,25 +7,25 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..capture.driver import Driver, recording
-from ..capture.patterns import Patterns
-from ..capture.session import Session
+from ..model.patterns import Patterns
 from ..options import Options, check_flag
+from ..recording.frontend import FrontEnd, with_session
+from ..recording.session import Session
+from ..run import Run, run_of
+from ..schema import DEFAULT_STATS
 from ..storage.reader import open_log
-from ..storage.run import Run
-from ..storage.schema import DEFAULT_STATS
-from . import opening
-from .base import Callback, check_strategy, scale_of
+from . import start
+from .base import Callback, check_strategy
+from .counter import BARE_BACKWARD, NO_STEP, StepCounter
 from .handover import Handover
 from .metrics import LoggedMetrics
-from .progress import NO_STEP, Progress
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 
-class GradientMonitor(Driver, Callback):
-    """Logs statistics of gradients, layer by layer, to a CSV file and a workbook, and says what is wrong.
+class GradientMonitor(FrontEnd, Callback):
+    """A callback that logs gradients, layer by layer, to a CSV file and a workbook, and says what is wrong.
 
     A row holds the gradient of a whole optimizer step: accumulated, averaged over ranks, unscaled, and
     not yet clipped. Training is the same with and without this callback.
@@ -54,8 +54,8 @@ class GradientMonitor(Driver, Callback):
         >>> monitor.run.wide("rms")
     """
 
-    _LIVE = (*Driver._LIVE, "_progress", "_metrics", "log", "log_dict")
-    _progress: Progress
+    _LIVE = (*FrontEnd._LIVE, "_counter", "_metrics", "log", "log_dict")
+    _counter: StepCounter
     _metrics: LoggedMetrics
 
     def __init__(
@@ -86,7 +86,7 @@ class GradientMonitor(Driver, Callback):
     def run(self) -> Run:
         """The log so far, flushed or not. It is read anew each time, and is empty on all ranks but 0."""
         spawned = None if self._session else self._handover.collect()
-        return open_log(spawned) if spawned else super().run
+        return run_of(open_log(spawned)) if spawned else super().run
 
     # The start and the end
 
@@ -101,15 +101,15 @@ class GradientMonitor(Driver, Callback):
         self._end(failed=True)
         self._handover.clear()
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
-            opening.rehearse(trainer, self._options)
+            start.check_patterns(trainer, self._options)
             return
         state, self._loaded = self._loaded if trainer.ckpt_path else self._state, {}
-        self._progress = Progress(trainer, state.get("raw_steps", 0))
-        self._metrics = LoggedMetrics(self._progress)
-        session = opening.open_session(self._progress, self._options, state, self._log_to_logger)
+        self._counter = StepCounter(trainer, state.get("raw_steps", 0))
+        self._metrics = LoggedMetrics(trainer)
+        session = start.open_session(self._counter, self._options, state, self._log_to_logger)
         self._begin(session)
-        self._progress.follow_raw_steps(self._on_step)
-        self._leave_word()
+        self._counter.follow_raw_steps(self._before_step)
+        self._tell_parent_process()
 
     def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._take_epoch_metrics()
@@ -122,41 +122,46 @@ class GradientMonitor(Driver, Callback):
 
     # A step
 
-    @recording
+    @with_session
     def on_train_batch_start(
         self, session: Session, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
     ) -> None:
-        self._metrics.take_late(session, hook="on_train_batch_end")
-        self._progress.start_batch(batch_idx)
-        session.schedule.step = self._progress.step
-        if self._progress.starts_window:
-            session.begin_window()
-        session.arm()
+        session.log_after_step(self._metrics.of_steps("on_train_batch_end"))
+        self._counter.start_batch(batch_idx)
+        if self._counter.starts_window:
+            session.start_window()
+        session.start_batch(self._counter.step)
 
-    @recording
+    @with_session
     def on_before_backward(
         self, session: Session, trainer: "Trainer", pl_module: "LightningModule", loss: Tensor
     ) -> None:
-        if self._progress.is_live():
-            session.before_backward()
-            session.add_loss(loss, is_scaled=True)
-            session.taps.in_backward = True
+        if self._counter.is_live():
+            self._counter.note_backward()
+            session.before_backward(loss)
 
-    @recording
+    @with_session
     def on_after_backward(self, session: Session, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        session.taps.in_backward = False
-        if self._progress.is_live():
-            self._progress.note_backward()
-            if self._progress.may_step and session.is_watching:
-                self._metrics.take_early(session)
-                session.read(scale_of(trainer))
+        session.after_backward(may_step=self._counter.is_live() and self._counter.may_step)
 
     def on_before_optimizer_step(
         self, trainer: "Trainer", pl_module: "LightningModule", optimizer: Optimizer
     ) -> None:
-        self._on_step(optimizer)
+        self._before_step(optimizer)
 
-    @recording
+    @with_session
+    def _before_step(self, session: Session, optimizer: Optimizer) -> None:
+        counter = self._counter
+        if not counter.is_live() or (index := counter.index_of(optimizer)) is None:
+            return
+        session.log(self._metrics.of_steps())
+        counter.begin_step()
+        step = session.before_step(index, counter.trainer.current_epoch)
+        counter.count_step(optimizer)
+        if step and not (step.had_backward or step.is_empty):
+            counter.warn_once(BARE_BACKWARD)
+
+    @with_session
     def on_train_batch_end(
         self,
         session: Session,
@@ -166,34 +171,33 @@ class GradientMonitor(Driver, Callback):
         batch: Any,
         batch_idx: int,
     ) -> None:
-        session.taps.disarm()
-        session.settle()
-        self._metrics.take_late(session)
+        session.after_step()
+        session.log_after_step(self._metrics.of_steps())
         session.end_batch()
 
-    # Between steps. A batch that is cut short has no `on_train_batch_end`, so the taps come off here too.
+    # Between steps. A batch that is cut short has no `on_train_batch_end`, so it ends here too.
 
-    @recording
+    @with_session
     def on_validation_start(self, session: Session, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        session.taps.disarm()
-        self._metrics.take_late(session, hook="on_train_batch_end")
+        session.log_after_step(self._metrics.of_steps("on_train_batch_end"))
+        session.end_batch()
 
-    @recording
+    @with_session
     def on_validation_end(self, session: Session, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self._metrics.take_reduced(session, trainer.current_epoch)
+        session.log_between_steps(self._counter.step, trainer.current_epoch, self._metrics.of_epoch())
 
-    @recording
+    @with_session
     def on_train_epoch_end(self, session: Session, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        session.taps.disarm()
-        self._metrics.take_late(session, hook="on_train_batch_end")
-        self._progress.ended_epoch = trainer.current_epoch
+        session.log_after_step(self._metrics.of_steps("on_train_batch_end"))
+        session.end_batch()
+        self._counter.ended_epoch = trainer.current_epoch
 
-    @recording
+    @with_session
     def on_train_epoch_start(
         self, session: Session, trainer: "Trainer", pl_module: "LightningModule"
     ) -> None:
         self._take_epoch_metrics()
-        self._progress.ended_epoch = None
+        self._counter.ended_epoch = None
 
     # Checkpoints
 
@@ -204,7 +208,7 @@ class GradientMonitor(Driver, Callback):
     def state_dict(self) -> dict[str, Any]:
         self._take_epoch_metrics()
         if self._session:
-            self._session.outlet.flush()
+            self._session.flush()
             self._keep_state(self._session)
         return self._loaded or self._state
 
@@ -212,33 +216,27 @@ class GradientMonitor(Driver, Callback):
         """Only kept for `on_train_start`: the `Tuner` loads state too, without going on to train."""
         self._loaded = state_dict
 
-    @recording
-    def _on_step(self, session: Session, optimizer: Optimizer) -> None:
-        if self._progress.is_live():
-            self._metrics.take_early(session)
-            self._progress.commit(session, optimizer)
-
-    @recording
+    @with_session
     def _take_epoch_metrics(self, session: Session) -> None:
         """Lightning reduces these after the last hook of their epoch."""
-        if (epoch := self._progress.ended_epoch) is not None:
-            self._metrics.take_reduced(session, epoch)
+        if (epoch := self._counter.ended_epoch) is not None:
+            session.log_between_steps(self._counter.step, epoch, self._metrics.of_epoch())
 
     def _keep_state(self, session: Session) -> None:
-        steps = {"trainer_step": self._progress.trainer.global_step, "raw_steps": self._progress.raw_steps}
+        steps = {"trainer_step": self._counter.trainer.global_step, "raw_steps": self._counter.raw_steps}
         self._state = session.state() | steps
 
-    def _leave_word(self) -> None:
-        if self._outlet and self._outlet.journal:
-            self._handover.leave(self._outlet.journal.log.location)
+    def _tell_parent_process(self) -> None:
+        if location := self._writer.location:
+            self._handover.leave(location)
 
     def _end(self, *, failed: bool) -> None:
         if session := self._session:
-            self._progress.close()
+            self._counter.close()
             try:
                 super()._end(failed=failed)
             finally:
                 self._keep_state(session)
-                self._leave_word()
-            if not failed and self._progress.had_backward and self._progress.step == 0:
-                self._progress.warn_once(NO_STEP)
+                self._tell_parent_process()
+            if not failed and self._counter.had_backward and self._counter.step == 0:
+                self._counter.warn_once(NO_STEP)

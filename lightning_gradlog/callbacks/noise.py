@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from ..capture import noise, sharding
-from ..capture.driver import is_still_scaled
-from ..capture.hooks import Uncopied, untraced
-from ..capture.parameters import Inventory
-from ..capture.patterns import Patterns, Selection, parse_patterns, require_any, select
+from ..model.inventory import Inventory
+from ..model.patterns import Matches, Patterns, parse_patterns, require_any, select
 from ..notices import warn
 from ..options import check_choice
-from .base import Callback, check_strategy, ranks_of, scale_of, trained_model
+from ..tensors import noise, sharding
+from ..tensors.hooks import UncopiedHook, untraced
+from ..tensors.scaling import is_still_scaled, loss_scale
+from .base import Callback, check_strategy, trained_model, trainer_ranks
 from .monitor import GradientMonitor
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class GradientNoise(Callback):
-    """Adds Gaussian noise to gradients, as in Neelakantan et al. (2015).
+    """A callback that adds Gaussian noise to gradients, as in Neelakantan et al. (2015).
 
     At step t the variance is `std**2 / (1 + t)**gamma`, so `std**2` is the paper's eta. That size holds for
     the gradient of the whole step, whatever the loss scale, the accumulation and the number of ranks.
@@ -71,14 +71,14 @@ class GradientNoise(Callback):
             check_strategy(trainer, type(self).__name__)
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self._ranks, self._has_added = ranks_of(trainer), False
-        selection = self._select(trainer)
-        require_any(selection, self._include, self._exclude)
-        for sentence in selection.idle if trainer.is_global_zero else ():
+        self._ranks, self._has_added = trainer_ranks(trainer), False
+        matches = self._select(trainer)
+        require_any(matches, self._include, self._exclude)
+        for sentence in matches.idle if trainer.is_global_zero else ():
             warn(sentence)
-        for entry in selection.modules:
+        for entry in matches.modules:
             # First in line, so that a monitor's hook gets our output, whose gradient has no noise yet.
-            hook = Uncopied(untraced(partial(self._reroute, trainer, entry.name)))
+            hook = UncopiedHook(untraced(partial(self._reroute, trainer, entry.name)))
             self._handles.append(entry.module.register_forward_hook(hook, prepend=True))
 
     def on_train_batch_start(
@@ -107,17 +107,17 @@ class GradientNoise(Callback):
             self._select(trainer)
         std = self._std_now(trainer, is_scaled=is_still_scaled(trainer.scaler, [optimizer]))
         stepping = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
-        for index in self._indices:
+        for index, gradient in zip(self._indices, self._inventory.gradients(self._indices), strict=True):
             tensor = self._inventory.tensors[index]
-            if tensor.grad is not None and id(tensor) in stepping:
+            if gradient is not None and id(tensor) in stepping:
                 labels = (
                     trainer.global_step,
                     self._inventory.names[index],
-                    self._inventory.spread(index, tensor.grad).number,
+                    self._inventory.spread(index, gradient).number,
                 )
-                noisy = noise.add_noise(tensor.grad, std, noise.generator(tensor.device, self._seed, *labels))
+                noisy = noise.add_noise(gradient, std, noise.generator(tensor.device, self._seed, *labels))
                 self._has_added = True
-                if noisy is not tensor.grad:
+                if noisy is not gradient:
                     tensor.grad = noisy
 
     def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
@@ -137,9 +137,9 @@ class GradientNoise(Callback):
         live = ("_inventory", "_ranks", "log", "log_dict")
         return {k: v for k, v in vars(self).items() if k not in live} | {"_handles": [], "_sources": {}}
 
-    def _select(self, trainer: "Trainer") -> Selection:
+    def _select(self, trainer: "Trainer") -> Matches:
         self._inventory = inventory = Inventory(trained_model(trainer), trainer.optimizers)
-        selection = select(
+        matches = select(
             inventory.parameters,
             inventory.modules,
             self._include,
@@ -147,12 +147,12 @@ class GradientNoise(Callback):
             with_modules=self._on_outputs,
             with_inner=False,
         )
-        self._indices = inventory.indices_of(selection.parameters)
-        return selection
+        self._indices = inventory.indices_of(matches.parameters)
+        return matches
 
     def _std_now(self, trainer: "Trainer", *, is_scaled: bool) -> Tensor | float:
         std: float = self._std / (1 + trainer.global_step) ** (self._gamma / 2)
-        scale = scale_of(trainer) if is_scaled else None
+        scale = loss_scale(trainer.scaler, lambda: trainer.strategy.root_device) if is_scaled else None
         return std if scale is None else std * scale
 
     def _reroute(self, trainer: "Trainer", name: str, module: nn.Module, inputs: Any, output: Any) -> Any:

@@ -97,9 +97,11 @@ class Spike(Rule):
     """The total norm leaps above all recent steps. Healthy runs do this too, so it is only a note."""
 
     id = "spike"
+    needs = "needs 20 steps"
     steps_needed = 20
     FACTOR, WINDOW = 4, 50
     KEPT, MOST_RECORDED = 5, 50
+    requires = "every_step"
 
     def initial_state(self) -> dict[str, Any]:
         return {"norms": [], "ratios": [], "recorded": 0}

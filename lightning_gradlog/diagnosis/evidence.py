@@ -7,12 +7,9 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..globs import common_prefix
-from ..storage.schema import Floats
-
-Mask = NDArray[np.bool_]
+from ..schema import Finding, Floats, Mask
 
 
 class Layers(NamedTuple):
@@ -40,7 +37,7 @@ class Units(NamedTuple):
     examples: int
 
 
-@dataclass
+@dataclass(frozen=True)
 class Observation:
     """The gradients of one optimizer step, with an entry in each array for each of `layers`.
 
@@ -80,19 +77,39 @@ class Observation:
         return self.scale is None and bool((self.nonfinite & self.has_grad).any())
 
 
-class Finding(NamedTuple):
-    rule: str
-    severity: str
-    name: str
-    first_step: int
-    message: str
+class Sight(NamedTuple):
+    """What a run lets the rules see: steps between samples, outputs, and what the optimizers hold."""
+
+    every_step: bool = True
+    outputs: bool = True
+    optimizers: bool = True
+
+    def lacks(self, field: str | None) -> str:
+        """What the user would have to turn on for a field to be true, or nothing if it is."""
+        remedies = {
+            "every_step": "guard=True",
+            "outputs": 'track="output"',
+            "optimizers": "the recorder's `optimizer`",
+        }
+        return "" if field is None or getattr(self, field) else f"needs {remedies[field]}"
 
 
 class Rule:
-    """A check with bounded memory, all of it in `state`, which holds only builtins."""
+    """A check with bounded memory, all of it in `state`, which holds only builtins.
+
+    Attributes:
+        requires: The field of `Sight` without which it cannot run at all.
+        needs: Why it has not run, as long as it has counted fewer steps than `steps_needed`.
+        hides: The rules whose findings are symptoms of its own.
+        is_per_optimizer: Whether the same finding for two optimizers is two findings.
+    """
 
     id: ClassVar[str]
     steps_needed: ClassVar[int] = 1
+    requires: ClassVar[str | None] = None
+    needs: ClassVar[str] = "needs a step with finite gradients"
+    hides: ClassVar[tuple[str, ...]] = ()
+    is_per_optimizer: ClassVar[bool] = True
 
     def __init__(self, state: Mapping[str, Any] | None = None) -> None:
         self.state: dict[str, Any] = {"steps": 0, "found": []} | self.initial_state() | dict(state or {})
@@ -105,6 +122,10 @@ class Rule:
         """Of what has been reported, if anything."""
         return self.state["found"][0][0] if self.state["found"] else None
 
+    def wants_rows(self, seen: Observation) -> bool:
+        """Whether to record this step though it is no sample. Go by gradients alone, so that ranks agree."""
+        return False
+
     def observe(self, seen: Observation) -> None:
         raise NotImplementedError
 
@@ -115,7 +136,9 @@ class Rule:
         self.state["found"] = [[severity, name, first_step, message]]
 
 
-def prolonged(streaks: Mapping[str, Sequence[int]], names: Iterable[str], step: int) -> dict[str, list[int]]:
+def extended_streaks(
+    streaks: Mapping[str, Sequence[int]], names: Iterable[str], step: int
+) -> dict[str, list[int]]:
     """Streaks as `[first step, length]`: those of `names` start or go on, and the others end."""
     before = ((name, streaks.get(name, (step, 0))) for name in names)
     return {name: [since, length + 1] for name, (since, length) in before}

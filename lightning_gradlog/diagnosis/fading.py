@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..notices import listed
-from .evidence import Observation, Rule, Units, prolonged
+from .evidence import Observation, Rule, Units, extended_streaks
 
 
 class Vanishing(Rule):
@@ -17,6 +17,8 @@ class Vanishing(Rule):
     """
 
     id = "vanishing"
+    needs = "needs 20 steps with gradients for two weight matrices"
+    hides = ("zero_grad",)
     steps_needed = 20
     RATIO = 1e-3
 
@@ -56,6 +58,7 @@ class ZeroGrad(Rule):
     """
 
     id = "zero_grad"
+    needs = "needs 20 steps with a loss and a weight matrix"
     steps_needed = 20
     PATIENCE_ON_A_BRANCH = 100
 
@@ -68,7 +71,7 @@ class ZeroGrad(Rule):
             return
         self.state["steps"] += 1
         zero = seen.layers.named(matrices & (seen.rms == 0)) if seen.loss else []
-        self.state["streaks"] = streaks = prolonged(self.state["streaks"], zero, seen.step)
+        self.state["streaks"] = streaks = extended_streaks(self.state["streaks"], zero, seen.step)
         if self._stuck(self.steps_needed)[:1] == [seen.layers.names[int(matrices.argmax())]]:
             self._report("warning", self._stuck(self.steps_needed), seen)
         elif idle := self._stuck(self.PATIENCE_ON_A_BRANCH):
@@ -105,7 +108,11 @@ class DeadUnits(Rule):
     """
 
     id = "dead_units"
+    needs = "needs a selected nn.ReLU module, sampled over 20 steps or more"
+    hides = ("zero_grad", "vanishing")
+    is_per_optimizer = False
     SHARE, BATCHES, EXAMPLES = 0.9, 20, 64
+    requires = "outputs"
 
     def initial_state(self) -> dict[str, Any]:
         return {"windows": {}}

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from ..notices import counted, listed
-from .evidence import Finding, Layers, Mask, Observation, Rule, as_modules, prolonged
+from ..schema import Finding, Mask
+from .evidence import Layers, Observation, Rule, as_modules, extended_streaks
 
 
 class NoGrad(Rule):
@@ -32,7 +33,7 @@ class NoGrad(Rule):
         self.state["reached"] += seen.layers.named(seen.has_grad & ~self._reached)
         self._reached |= seen.has_grad
         unreached = seen.layers.named(seen.trainable & seen.layers.in_optimizer & ~self._reached)
-        self.state["waiting"] = waiting = prolonged(self.state["waiting"], unreached, seen.step)
+        self.state["waiting"] = waiting = extended_streaks(self.state["waiting"], unreached, seen.step)
         longest = max((length for _, length in waiting.values()), default=0)
         overdue = [name for name, (_, length) in waiting.items() if length >= min(longest, self.PATIENCE)]
         if overdue != self.state["overdue"]:  # Grouping names is too slow for every step.
@@ -56,6 +57,7 @@ class NotInOptimizer(Rule):
     """A trainable parameter is in no optimizer."""
 
     id = "not_in_optimizer"
+    requires = "optimizers"
 
     def observe(self, seen: Observation) -> None:
         self.state["steps"] += 1
@@ -84,6 +86,9 @@ class StaleGrad(Rule):
 
     id = "stale_grad"
     steps_needed = 3
+    needs = "needs 4 steps of an optimizer whose gradients can be watched"
+    hides = ("spike",)
+    requires = "every_step"
 
     def initial_state(self) -> dict[str, Any]:
         return {"streak": 0, "since": 0}

@@ -1,1 +1,1 @@
-"""Views of a log for people: the workbook, plots and console text."""
+"""How a log is drawn: in a workbook, a plot or the terminal."""

@@ -8,15 +8,16 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from ..storage.schema import escape_name
-from .grid import Mask
-from .workbook import Progress
+from ..schema import Mask, escape_name
+from .workbook.write import Progress
 
 _CELLS_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Delimiters:
+    """The signs between the cells and before the decimals of an exported file."""
+
     separator: str = ","
     decimal: str = "."
 
@@ -42,14 +43,14 @@ def write_delimited(
     *,
     missing: Mask | None = None,
     digits: str,
-    dialect: Dialect,
+    delimiters: Delimiters,
     progress: Progress | None = None,
 ) -> None:
     """A line per label. The byte order mark is what makes Excel read the file as UTF-8."""
-    file.write(codecs.BOM_UTF8 + (dialect.separator.join(map(dialect.text, header)) + "\n").encode())
+    file.write(codecs.BOM_UTF8 + (delimiters.separator.join(map(delimiters.text, header)) + "\n").encode())
     present = np.ones(values.shape, dtype=bool) if missing is None else ~missing
     templates = np.array([",", f",{digits}"], dtype=object)
-    signs = str.maketrans({",": dialect.separator, ".": dialect.decimal})
+    signs = str.maketrans({",": delimiters.separator, ".": delimiters.decimal})
     stride = max(1, _CELLS_AT_ONCE // max(values.shape[1], 1))
     for start in range(0, len(values), stride):
         part = slice(start, start + stride)

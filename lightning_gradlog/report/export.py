@@ -5,23 +5,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..analysis import verdict
+from ..analysis.grid import grids_of
+from ..schema import DEFAULT_STATS, ROWS, SCALARS, TABLES
 from ..storage import files
-from ..storage.dialect import START_BYTES
-from ..storage.resaved import has_log_header
-from ..storage.run import Run
-from ..storage.schema import DEFAULT_STATS, ROWS, SCALARS, TABLES
-from . import account
-from .data_sheets import matrix_sheets
-from .delimited import Dialect, write_delimited
-from .grid import grids_of
-from .tensors import as_matrix
-from .workbook import Progress, counting, write_workbook
-from .xlsx.book import write_book
+from ..storage.contents import LogContents
+from ..storage.resaved.dialect import START_BYTES
+from ..storage.resaved.parse import has_log_header
+from .delimited import Delimiters, write_delimited
+from .tensors import as_table
+from .workbook.data_sheets import tensor_sheets
+from .workbook.write import Progress, counting, write_workbook
+from .workbook.xlsx.book import write_book
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
 
 
-def dialect_for(path: str, separator: str | None = None, decimal: str | None = None) -> Dialect | None:
+def delimiters_for(path: str, separator: str | None = None, decimal: str | None = None) -> Delimiters | None:
     """How to write the file with this ending; None for a workbook."""
     suffix = os.path.splitext(path)[1].lower()
     if suffix == ".xlsx":
@@ -34,13 +34,13 @@ def dialect_for(path: str, separator: str | None = None, decimal: str | None = N
         raise ValueError(f"Cannot tell the format of {path}. End its name in .xlsx, .csv or .tsv.")
     if separator is None:
         separator = ";" if decimal == _SEPARATORS[suffix] else _SEPARATORS[suffix]
-    return Dialect("\t" if separator in ("tab", r"\t") else separator, decimal or ".")
+    return Delimiters("\t" if separator in ("tab", r"\t") else separator, decimal or ".")
 
 
-def refuse_to_overwrite_a_log(run: Run, path: str) -> None:
+def refuse_to_overwrite_a_log(log: LogContents, path: str) -> None:
     """Neither this log's files, even those that are still to be written, nor another log's."""
     suffixes = [*(table.suffix for table in TABLES), ROWS.superseded_suffix, ".json"]
-    own = [run._location.path(suffix) for suffix in suffixes] if run._location else []
+    own = [log.location.path(suffix) for suffix in suffixes] if log.location else []
     if any(_same_file(path, one) for one in own) or _holds_a_log(path):
         raise ValueError(f"{path} is part of a log, and the export would destroy it. Choose another name.")
 
@@ -61,26 +61,28 @@ def _holds_a_log(path: str) -> bool:
     return not start.startswith(b"PK") and (has_log_header(start) or start.startswith(SCALARS.header))
 
 
-def export_workbook(run: Run, path: str, stats: Sequence[str], progress: Progress | None = None) -> None:
+def export_workbook(
+    log: LogContents, path: str, stats: Sequence[str], progress: Progress | None = None
+) -> None:
     """Without `stats`, those that the run's own workbook has."""
-    stats = stats or run._meta.get("settings", {}).get("stats") or DEFAULT_STATS
+    stats = stats or log.metadata.settings.get("stats") or DEFAULT_STATS
     with files.replacing(path) as file:
-        write_workbook(run, file, stats, progress=progress)
+        write_workbook(log, file, stats, progress=progress)
 
 
 def export_table(
-    run: Run,
+    log: LogContents,
     path: str,
     kinds: Sequence[str],
     stats: Sequence[str],
-    dialect: Dialect,
+    delimiters: Delimiters,
     progress: Progress | None = None,
 ) -> None:
     """A row per step and a column per name. By default, the RMS of the log's first kind."""
-    grids = grids_of(run)
+    grids = grids_of(log)
     grids = {kind: grid for kind, grid in grids.items() if kind in (kinds or list(grids)[:1])}
     wides = {(kind, stat): grid.wide(stat) for kind, grid in grids.items() for stat in stats or ["rms"]}
-    steps = account.sampled_steps(grids)
+    steps = verdict.sampled_steps(grids)
     header = ["global_step"]
     values = np.full((len(steps), sum(len(wide.names) for wide in wides.values())), np.nan)
     missing = np.ones(values.shape, dtype=bool)
@@ -90,24 +92,33 @@ def export_table(
         header += wide.names if len(wides) == 1 else [f"{kind}/{stat}/{name}" for name in wide.names]
     with files.replacing(path) as file:
         write_delimited(
-            file, header, steps, values, missing=missing, digits="%.9g", dialect=dialect, progress=progress
+            file,
+            header,
+            steps,
+            values,
+            missing=missing,
+            digits="%.9g",
+            delimiters=delimiters,
+            progress=progress,
         )
 
 
 def export_tensor(
-    run: Run,
+    log: LogContents,
     path: str,
     name: str,
     step: int | None,
     kind: str,
-    dialect: Dialect | None,
+    delimiters: Delimiters | None,
     progress: Progress | None = None,
 ) -> None:
-    header, values, digits = as_matrix(name, run.tensor(name, step, kind))
+    header, values, digits = as_table(name, log.tensor(name, step, kind))
     rows = range(len(values))
     with files.replacing(path) as file:
-        if dialect:
-            write_delimited(file, header, rows, values, digits=digits, dialect=dialect, progress=progress)
+        if delimiters:
+            write_delimited(
+                file, header, rows, values, digits=digits, delimiters=delimiters, progress=progress
+            )
         else:
-            sheets = matrix_sheets(f"{kind} {name}", header, rows, values, digits)
+            sheets = tensor_sheets(f"{kind} {name}", header, rows, values, digits)
             write_book(file, sheets, counting(values.size, progress))

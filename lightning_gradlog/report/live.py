@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..globs import common_prefix
-from ..storage.schema import STATS, Rows
+from ..schema import STATS, Statistics
 
 
-def console_line(step: int, scalars: Mapping[str, float], rows: Rows | None, stats: Sequence[str]) -> str:
+def console_line(
+    step: int, scalars: Mapping[str, float], rows: Statistics | None, stats: Sequence[str]
+) -> str:
     """Every layer if they fit the terminal's width, else the smallest and the largest."""
     parts = [f"step {step}"] + [
         f"{name} {scalars[name]:.3g}" for name in ("loss", "grad_norm") if name in scalars
@@ -46,7 +48,7 @@ def console_line(step: int, scalars: Mapping[str, float], rows: Rows | None, sta
     return " | ".join([line(ends, 1, ["min ", "max "]), *unusual])
 
 
-def logger_metrics(name: str, rows: Rows, stats: Sequence[str]) -> dict[str, float]:
+def logger_metrics(name: str, rows: Statistics, stats: Sequence[str]) -> dict[str, float]:
     """Keys such as `gradients/grad_rms/fc.weight`. What was not measured, or overflowed, is left out."""
     return {
         f"{name}/{rows.kind}_{stat}/{layer}": value

@@ -16,17 +16,19 @@ from matplotlib.patches import Patch
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
+from ..analysis import verdict
+from ..analysis.curves import SCALAR_TITLES, Curve, scalar_curve, thinned
+from ..analysis.depth import depth_of, log_range
+from ..analysis.grid import grids_of, scalars_of
+from ..analysis.heat import heat_of
+from ..analysis.labels import short_labels
+from ..analysis.layers import LayerTable, layer_table
 from ..notices import warn
 from ..storage import files
-from ..storage.run import Run
-from . import account, theme
-from .curves import SCALAR_TITLES, Curve, scalar_curve, thinned
-from .depth import depth_of, log_range
-from .grid import grids_of, scalars_of
-from .heat import PALETTE, heat_of
-from .labels import short_labels
-from .layers import LayerTable, layer_table
-from .terminal import printable
+from ..storage.contents import LogContents
+from . import theme
+from .text import printable
+from .theme import PALETTE
 
 FORMATS = (".png", ".svg", ".pdf")
 
@@ -39,7 +41,7 @@ _WIDE_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "Microsoft YaHei", "PingF
 
 
 class _Figure(Figure):
-    """Shows itself in a notebook, although pyplot and its global list of figures never see it."""
+    """A figure that shows itself in a notebook, although pyplot never sees it."""
 
     def _repr_png_(self) -> bytes:
         picture = io.BytesIO()
@@ -47,13 +49,13 @@ class _Figure(Figure):
         return picture.getvalue()
 
 
-def draw(run: Run) -> Figure:
+def draw(log: LogContents) -> Figure:
     """The first kind of the log by depth, as a heat map and over time, beside the total norm and the loss."""
-    grids = grids_of(run)
+    grids = grids_of(log)
     if not grids:
         raise ValueError("This log has no rows to plot. Try again after the run's first flush.")
-    table, scalars = layer_table(run, grids, next(iter(grids))), scalars_of(run, grids)
-    curves = {name: curve for name in SCALAR_TITLES if (curve := scalar_curve(run, grids, scalars, name))}
+    table, scalars = layer_table(log, grids, next(iter(grids))), scalars_of(log, grids)
+    curves = {name: curve for name in SCALAR_TITLES if (curve := scalar_curve(log, grids, scalars, name))}
     figure = _Figure(figsize=(13, 8.5), layout="constrained")
     # Each quarter fits its own labels, so that long names in one do not squeeze another.
     upper, lower = figure.subfigures(2, 1, squeeze=False, height_ratios=[6, 5])[:, 0]
@@ -66,8 +68,8 @@ def draw(run: Run) -> Figure:
         stack = side.subplots(len(curves), sharex=True, squeeze=False)[:, 0]
         for axes, (name, curve) in zip(stack, curves.items(), strict=True):
             _curve(axes, SCALAR_TITLES[name], curve)
-    color = f"#{theme.RED if account.is_alarming(run) else theme.NAVY}"
-    figure.suptitle(_literal(account.headline(run)), fontsize=14, fontweight="bold", color=color)
+    color = f"#{theme.RED if verdict.is_alarming(log) else theme.NAVY}"
+    figure.suptitle(_literal(verdict.headline(log)), fontsize=14, fontweight="bold", color=color)
     _add_fallback_fonts(figure)
     return figure
 
@@ -86,11 +88,11 @@ def _depth(axes: Axes, table: LayerTable) -> None:
     places = np.arange(len(depth.names))
     axes.set_yscale("log")
     axes.set_ylim(10.0**depth.low / 1.5, 10.0**depth.high * 1.5)
-    for trace in depth.traces:
-        size = trace.marker if not trace.width or len(places) <= _MOST_MARKERS else 0
-        values = np.array(trace.values, dtype=float)
-        style: dict[str, Any] = {"color": f"#{trace.color}", "linewidth": trace.width, "markersize": size}
-        axes.plot(places, values, marker="o", label=trace.label, **style)
+    for label, values in depth.series.items():
+        color, width, marker = theme.DEPTH_LOOKS[label]
+        size = marker if not width or len(places) <= _MOST_MARKERS else 0
+        style: dict[str, Any] = {"color": f"#{color}", "linewidth": width, "markersize": size}
+        axes.plot(places, np.array(values, dtype=float), marker="o", label=label, **style)
     ticks = places[:: math.ceil(len(places) / _MOST_LABELS)]
     axes.set_xticks(ticks, _labels(depth.names, ticks), rotation=45, ha="right", rotation_mode="anchor")
     axes.legend(fontsize=8, frameon=False)
@@ -100,7 +102,7 @@ def _depth(axes: Axes, table: LayerTable) -> None:
 def _heat_map(axes: Axes, table: LayerTable) -> None:
     heat = heat_of(table, _HEAT_SPANS)
     colors = [f"#{color}" for color in PALETTE]
-    image = to_rgba_array([*colors, "white"])[heat.shades()]
+    image = to_rgba_array([*colors, "white"])[heat.shades(len(PALETTE))]
     marks = [
         ("zero", heat.zero, theme.PALE_ORANGE),
         ("no gradient", heat.no_grad, theme.ORANGE),
@@ -126,7 +128,7 @@ def _heat_map(axes: Axes, table: LayerTable) -> None:
 def _over_time(axes: Axes, table: LayerTable) -> None:
     """A few layers from evenly spaced depths, and those that findings name."""
     finite = table.rms.finite
-    drawable = [place for place in table.backbone if (finite[:, place] > 0).any()]
+    drawable = [place for place in table.by_depth if (finite[:, place] > 0).any()]
     even = np.linspace(0, len(drawable) - 1, min(len(drawable), _MOST_LINES)).round().astype(int)
     flagged = [place for place in drawable if table.layers[place].flagged][:2]
     chosen = sorted({*flagged, *(drawable[place] for place in even)})

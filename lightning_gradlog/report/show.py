@@ -4,42 +4,41 @@ import json
 import math
 from typing import Any
 
-from ..storage.run import Run
-from . import account
-from .depth import log_range
-from .grid import grids_of
-from .layers import Layer, LayerTable, layer_tables
-from .terminal import columns, figure, paragraph, printable
-from .theme import spelled
+from ..analysis import verdict
+from ..analysis.depth import log_range
+from ..analysis.grid import grids_of
+from ..analysis.layers import Layer, LayerTable, layer_tables
+from ..storage.contents import LogContents
+from .text import columns, figure, paragraph, printable, spelled
 
 _BAR = 16
 
 
-def as_text(run: Run) -> str:
-    grids = grids_of(run)
-    head = [printable(run.path or "(not saved)"), paragraph(account.extent(run, grids), rest="")]
-    verdict = [f"{account.verdict(run)}."]
-    for finding in account.findings(run):
-        verdict.append(paragraph(finding["message"], f"{finding['severity'].upper()} {finding['rule']}: "))
-    remarks = [*account.caveats(run, grids), *account.checks(run)]
-    verdict += [paragraph(text, f"{label}: ") for label, text in remarks]
-    return "\n\n".join(["\n".join(head), "\n".join(verdict), *map(_table, layer_tables(run, grids))])
+def as_text(log: LogContents) -> str:
+    grids = grids_of(log)
+    head = [printable(log.path or "(not saved)"), paragraph(verdict.extent(log, grids), rest="")]
+    lines = [f"{verdict.tally(log)}."]
+    for finding in log.metadata.findings:
+        lines.append(paragraph(finding.message, f"{finding.severity.upper()} {finding.rule}: "))
+    remarks = [*verdict.caveats(log, grids), *verdict.checks(log)]
+    lines += [paragraph(text, f"{label}: ") for label, text in remarks]
+    return "\n\n".join(["\n".join(head), "\n".join(lines), *map(_table, layer_tables(log, grids))])
 
 
-def as_json(run: Run) -> str:
-    grids = grids_of(run)
-    steps = account.sampled_steps(grids)
+def as_json(log: LogContents) -> str:
+    grids = grids_of(log)
+    steps = verdict.sampled_steps(grids)
     content = {
-        "path": run.path,
-        "state": run._meta.get("state"),
+        "path": log.path,
+        "state": log.metadata.state,
         "steps": len(steps),
         "last_step": steps[-1] if steps else None,
-        "dropped_rows": run._meta.get("dropped_rows", 0),
-        "findings": account.findings(run),
-        "checks": run._meta.get("checks", []),
+        "dropped_rows": log.metadata.dropped_rows,
+        "findings": [finding._asdict() for finding in log.metadata.findings],
+        "checks": [check._asdict() for check in log.metadata.checks],
         "layers": [
             {"kind": table.grid.kind} | _record(layer)
-            for table in layer_tables(run, grids)
+            for table in layer_tables(log, grids)
             for layer in table.layers
         ],
     }
@@ -56,7 +55,7 @@ def _record(layer: Layer) -> dict[str, Any]:
 
 
 def _table(table: LayerTable) -> str:
-    low, high = log_range(table.backbone_medians, fewest_decades=4)
+    low, high = log_range(table.medians_by_depth, fewest_decades=4)
     with_ratio = table.has_ratios
     titles = ["first", "median", "last", "largest", *["update/weight"] * with_ratio]
     rows = [[f"{table.subject} RMS", "status", *titles, "median (log)", ""]]

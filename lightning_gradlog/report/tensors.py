@@ -1,4 +1,4 @@
-"""A whole tensor as a matrix with labelled columns."""
+"""A whole tensor as a table with labelled columns."""
 
 import math
 from itertools import product
@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 _MOST_IMPLICIT_ZEROS = 200_000_000
 
 
-class Matrix(NamedTuple):
-    """`header` starts with the title of the row indices. `digits` is a %-format that loses nothing."""
+class TensorTable(NamedTuple):
+    """A tensor in two dimensions. `header` starts with a title, and `digits` is an exact %-format."""
 
     header: list[str]
     values: NDArray[Any]
     digits: str
 
 
-def as_matrix(name: str, tensor: Any) -> Matrix:
+def as_table(name: str, tensor: Any) -> TensorTable:
     """A row for each index of the first dimension; the other dimensions are flattened into columns."""
     array = _as_array(name, tensor)
     rows, *rest = array.shape or (1,)
@@ -30,7 +30,7 @@ def as_matrix(name: str, tensor: Any) -> Matrix:
         titles = [f"{title} {part}" for title in titles for part in ("real", "imag")]
         values = np.stack([values.real, values.imag], axis=-1).reshape(rows, len(titles))
     digits = "%d" if values.dtype.kind != "f" else "%r" if values.dtype == np.float64 else "%.9g"
-    return Matrix([f"{name} {tuple(array.shape)}", *titles], values, digits)
+    return TensorTable([f"{name} {tuple(array.shape)}", *titles], values, digits)
 
 
 def _as_array(name: str, tensor: Any) -> NDArray[Any]:

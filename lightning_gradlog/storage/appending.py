@@ -11,15 +11,15 @@ from typing import BinaryIO
 import pandas as pd
 
 from ..notices import LogError, counted
+from ..schema import Table, frame_lines
 from . import files
-from .schema import Table, frame_lines
-from .tables import Source
+from .tables import TableSource
 
 MAX_UNWRITTEN_BYTES = 64 << 20
 
 
 class AppendFile:
-    """Keeps lines until they are on disk. A failed or interrupted flush can simply be repeated.
+    """A table's file, and the lines that wait for it. A failed or interrupted flush can be repeated.
 
     Attributes:
         size: The bytes of the file that are known to be whole.
@@ -76,12 +76,12 @@ class AppendFile:
         self._recover(path)
         self._go_on_in(path)
 
-    def source(self) -> Source:
+    def source(self) -> TableSource:
         """Every line, written or not."""
         unwritten = b"".join(self._unwritten)
         if not os.path.isfile(self.path):
-            return Source(self.table, None, unwritten=unwritten)
-        return Source(self.table, self.path, self.size if self._interrupted else None, unwritten)
+            return TableSource(self.table, None, unwritten=unwritten)
+        return TableSource(self.table, self.path, self.size if self._interrupted else None, unwritten)
 
     def close(self) -> None:
         if self._held:
@@ -149,7 +149,9 @@ class AppendFile:
                 return
             try:
                 size = self.size if self._interrupted else None
-                Source(self.table, self.path, size).consume(lambda rows: write_table(copy, self.table, rows))
+                TableSource(self.table, self.path, size).consume(
+                    lambda rows: write_table(copy, self.table, rows)
+                )
             except (LogError, FileNotFoundError, IsADirectoryError, NotADirectoryError):
                 write_table(copy, self.table, [])
 

@@ -8,11 +8,10 @@ from contextlib import suppress
 
 from filelock import FileLock, Timeout
 
+from ..schema import FORMAT_VERSION, ROWS, TABLES
 from . import files
 from .files import Location
-from .schema import FORMAT_VERSION, ROWS, SCALARS
-
-_SUFFIXES = (ROWS.suffix, SCALARS.suffix, ".json", ".xlsx", ".tensors", ROWS.superseded_suffix)
+from .metadata import peek_metadata
 
 
 def stems(name: str) -> Iterator[str]:
@@ -35,8 +34,9 @@ class Claim:
     def new(cls, folder: str, name: str, writer: str) -> "Claim":
         """The first of the `stems` that no file in the folder has."""
         taken = set(files.names_in(folder))
+        suffixes = [*(table.suffix for table in TABLES), ".json", ".xlsx", ".tensors", ROWS.superseded_suffix]
         for stem in stems(name):
-            if not any(stem + suffix in taken for suffix in _SUFFIXES):
+            if not any(stem + suffix in taken for suffix in suffixes):
                 claim = cls(Location(folder, stem))
                 if claim._create_meta(writer):
                     claim._take_lock()
@@ -50,7 +50,7 @@ class Claim:
         return claim if claim._take_lock() else None
 
     def is_lost(self, writer: str) -> bool:
-        return bool(files.peek_meta(self.location.path(".json")).get("writer", writer) != writer)
+        return peek_metadata(self.location.path(".json")).writer not in (None, writer)
 
     def release(self) -> None:
         if lock := self._lock:

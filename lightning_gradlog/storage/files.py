@@ -1,6 +1,5 @@
 """Paths and whole-file operations that work alike on local disks and fsspec URLs."""
 
-import json
 import os
 import shutil
 import tempfile
@@ -136,18 +135,3 @@ def replacing(path: str) -> Iterator[BinaryIO]:
 def copy(source: str, target: str) -> None:
     with open_binary(source) as old, replacing(target) as new:
         shutil.copyfileobj(old, new)
-
-
-def peek_meta(path: str) -> dict[str, Any]:
-    """A log's JSON file, or nothing, for those who can do without. `reader.read_meta` reports its faults."""
-    try:
-        with open_binary(path) as file:
-            meta = json.load(file)
-    except (OSError, ValueError):
-        return {}
-    return meta if isinstance(meta, dict) and "gradlog_format" in meta else {}
-
-
-def write_json(path: str, content: dict[str, Any]) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(content, allow_nan=False).encode())

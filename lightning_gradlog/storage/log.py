@@ -1,24 +1,25 @@
-"""The writer of a log."""
+"""The files of a log that is being written."""
 
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from typing import Any
 
 from ..notices import LogError, warn
+from ..schema import FORMAT_VERSION, ROWS, SCALARS, TABLES, Records, Rows, Table
 from . import files, resume
 from .appending import AppendFile
 from .claims import Claim
+from .contents import LogContents
 from .files import Location
+from .metadata import Metadata, Segment, write_metadata
 from .mirror import Mirror
-from .resume import Segment
-from .run import Run
-from .schema import FORMAT_VERSION, ROWS, SCALARS, TABLES, Rows, Table, row_line, scalar_line
 from .thinning import read_thinned
 
 
-class Log:
-    """Collects rows and scalars, and puts them and the JSON file at a location of its own.
+class LogFiles:
+    """A log's tables and JSON file, at a location that this run has claimed.
 
     Args:
         folder: Where the log goes.
@@ -26,7 +27,8 @@ class Log:
         step: The step that training starts from.
         state: The `state()` of the log that this one continues.
         nearby: More folders in which to look for that log, in case it has been moved.
-        description: What the JSON file starts with.
+        tables: Those that this run fills. The ones that the continued log has are kept too.
+        metadata: What the JSON file starts with.
     """
 
     def __init__(
@@ -36,7 +38,8 @@ class Log:
         step: int,
         state: Mapping[str, Any] | None,
         nearby: Iterable[str],
-        description: Mapping[str, Any],
+        tables: Iterable[Table],
+        metadata: Metadata,
     ) -> None:
         state = state or {}
         self._name = name
@@ -49,6 +52,8 @@ class Log:
         self._mirror = Mirror() if files.is_remote(folder) else None
 
         old = self._find_old(state, [folder, *nearby]) if state else None
+        wanted = {ROWS, SCALARS, *tables}
+        self.tables = [t for t in TABLES if t in wanted or (old and files.exists(old[0].path(t.suffix)))]
         in_place = Claim.existing(old[0]) if old and old[0].folder == folder else None
         self._claim = in_place or Claim.new(folder, name, self._writer)
         try:
@@ -62,11 +67,11 @@ class Log:
             if old and not in_place and (error := self._carry_over(*old, step)):
                 self._warn_unreadable(error)
                 old = None
-            for table in () if old else TABLES:
+            for table in () if old else self.tables:
                 with files.replacing(self._working_path(table)) as file:
                     file.write(table.header)
-            self._tables = {table.suffix: AppendFile(table, self._working_path(table)) for table in TABLES}
-            self.write_meta(description)
+            self._files = {table: AppendFile(table, self._working_path(table)) for table in self.tables}
+            self.write_metadata(metadata)
         except BaseException:
             self._claim.release()
             raise
@@ -77,25 +82,23 @@ class Log:
 
     @property
     def unwritten_bytes(self) -> int:
-        return sum(file.unwritten_bytes for file in self._tables.values())
+        return sum(file.unwritten_bytes for file in self._files.values())
 
     @property
     def dropped_rows(self) -> int:
-        return self._dropped_before + sum(file.dropped for file in self._tables.values())
+        return self._dropped_before + sum(file.dropped for file in self._files.values())
 
-    def add_rows(self, step: int, epoch: int, rows: Rows) -> None:
-        self._last_step = step
-        records = zip(rows.names, rows.status, rows.numel, rows.stats.tolist(), strict=True)
-        self._tables[ROWS.suffix].add([row_line(step, epoch, rows.kind, *record) for record in records])
-
-    def add_scalars(self, step: int, epoch: int, scalars: Mapping[str, float]) -> None:
-        self._tables[SCALARS.suffix].add([scalar_line(step, epoch, *item) for item in scalars.items()])
+    def add(self, step: int, epoch: int, rows: Rows) -> None:
+        if rows.table is ROWS:
+            self._last_step = step
+        self._files[rows.table].add(rows.lines(step, epoch))
 
     def add_between_steps(self, step: int, epoch: int, scalars: Mapping[str, float]) -> None:
         """Scalars from before `step`, which a resume at that step keeps, and so must not get again."""
         if step != self._scalars_step:
             self._scalars_step, self._scalars = step, set()
-        self.add_scalars(step, epoch, {k: value for k, value in scalars.items() if k not in self._scalars})
+        new = [item for item in scalars.items() if item[0] not in self._scalars]
+        self.add(step, epoch, Records(SCALARS, new))
         self._scalars.update(scalars)
 
     def keep_claim(self) -> None:
@@ -109,14 +112,14 @@ class Log:
 
     def flush_table(self, table: Table) -> str | None:
         """Write the waiting lines. Returns what the user should know, if the file had to be mended."""
-        file = self._tables[table.suffix]
+        file = self._files[table]
         news = file.flush()
         if self._mirror and files.is_remote(self.location.folder):
             self._mirror.publish(file.path, self.location.path(table.suffix))
         return news
 
-    def write_meta(self, description: Mapping[str, Any]) -> None:
-        files.write_json(self.location.path(".json"), self._meta(description))
+    def write_metadata(self, metadata: Metadata) -> None:
+        write_metadata(self.location, self._completed(metadata))
 
     def move(self, folder: str, name: str) -> None:
         """Go on at a new location, with all rows so far. What is at the old one stays."""
@@ -125,26 +128,24 @@ class Log:
         self._claim.release()
         self._claim = claim
         if not files.is_remote(folder):
-            for suffix, file in self._tables.items():
-                file.move(self.location.path(suffix))
+            for table, file in self._files.items():
+                file.move(self.location.path(table.suffix))
         with suppress(Exception):  # The rows matter more, and the old folder may be out of reach.
             for step in old.tensor_steps():
                 files.copy(old.tensor_path(step), self.location.tensor_path(step))
 
-    def run(self, description: Mapping[str, Any]) -> Run:
+    def contents(self, metadata: Metadata) -> LogContents:
         """Everything logged so far, written or not."""
-        rows, scalars = (file.source().read() for file in self._tables.values())
-        return Run(rows, scalars, self._meta(description), self.location)
+        tables = {table: file.source().read() for table, file in self._files.items()}
+        return LogContents(tables, self._completed(metadata), self.location)
 
-    def thinned_run(self, description: Mapping[str, Any], sheets_per_kind: int) -> Run:
-        """As much of `run` as a workbook should hold."""
-        meta = self._meta(description)
-        keep = [finding["first_step"] for finding in meta["findings"]]
-        sources = [file.source() for file in self._tables.values()]
-        rows, scalars, steps_logged = read_thinned(sources[0], sources[1], sheets_per_kind, keep)
-        return Run(
-            rows, scalars, meta | ({"steps_logged": steps_logged} if steps_logged else {}), self.location
-        )
+    def thinned_contents(self, metadata: Metadata, sheets_per_kind: int) -> LogContents:
+        """As much as a workbook should hold."""
+        keep = [finding.first_step for finding in metadata.findings]
+        sources = self._files[ROWS].source(), self._files[SCALARS].source()
+        rows, scalars, steps_logged = read_thinned(*sources, sheets_per_kind, keep)
+        tables = {ROWS: rows, SCALARS: scalars}
+        return LogContents(tables, self._completed(metadata), self.location, steps_logged)
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint needs in order to continue this log. Builtins only."""
@@ -160,31 +161,29 @@ class Log:
 
     def close(self) -> None:
         self._claim.release()
-        for file in self._tables.values():
+        for file in self._files.values():
             file.close()
 
     @property
     def _writer(self) -> str:
         return self._lineage[-1]["id"]
 
-    def _meta(self, description: Mapping[str, Any]) -> dict[str, Any]:
-        return {
-            "gradlog_format": FORMAT_VERSION,
-            "writer": self._writer,
-            "started": self._started,
-            "updated": time.time(),
-            **description,
-            "dropped_rows": self.dropped_rows,
-            "lineage": self._lineage,
-            "last_lines": {suffix: file.last_line for suffix, file in self._tables.items()},
-        }
+    def _completed(self, metadata: Metadata) -> Metadata:
+        return replace(
+            metadata,
+            gradlog_format=FORMAT_VERSION,
+            writer=self._writer,
+            started=self._started,
+            updated=time.time(),
+            dropped_rows=self.dropped_rows,
+            lineage=self._lineage,
+            last_lines={table.suffix: file.last_line for table, file in self._files.items()},
+        )
 
     def _working_path(self, table: Table) -> str:
         return (Location(self._mirror.folder, "log") if self._mirror else self.location).path(table.suffix)
 
-    def _find_old(
-        self, state: Mapping[str, Any], folders: list[str]
-    ) -> tuple[Location, dict[str, Any]] | None:
+    def _find_old(self, state: Mapping[str, Any], folders: list[str]) -> tuple[Location, Metadata] | None:
         saved = Location(state["folder"], state["stem"])
         try:
             old = resume.find_log(saved, self._lineage[0]["id"], folders)
@@ -204,22 +203,22 @@ class Log:
             f"and a new one starts at step {self._lineage[-1]['start']}."
         )
 
-    def _carry_over(self, old: Location, meta: dict[str, Any], step: int) -> Exception | None:
-        """Returns what stood in the way. No table is replaced until both are drafted and the rest is safe."""
+    def _carry_over(self, old: Location, metadata: Metadata, step: int) -> Exception | None:
+        """Returns what stood in the way. No table is replaced until all are drafted and the rest is safe."""
         try:
             with ExitStack() as drafts:
                 last_steps = [
                     resume.carry_table(
                         table,
                         old,
-                        meta,
+                        metadata,
                         self._lineage,
                         drafts.enter_context(files.replacing(self._working_path(table))),
                         self.location,
                     )
-                    for table in TABLES
+                    for table in self.tables
                 ]
-            resume.carry_tensors(old, self.location, meta, self._lineage)
+            resume.carry_tensors(old, self.location, metadata, self._lineage)
         except (LogError, OSError) as error:
             return error
         if last_steps[0] < self._last_step < step:

@@ -1,72 +1,34 @@
 """Finding a log and opening it."""
 
-import json
 import os
-from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
 from ..notices import LogError, counted, listed, warn
+from ..schema import ROWS, TABLES, Table, side_suffixes
 from . import files
-from .dialect import START_BYTES
+from .contents import LogContents
 from .files import Location
-from .resaved import has_log_header
-from .run import Run
-from .schema import FORMAT_VERSION, ROWS, SCALARS, STATS, Table
-from .tables import Source
+from .metadata import Metadata, peek_metadata, read_metadata
+from .resaved.dialect import START_BYTES
+from .resaved.parse import has_log_header
+from .tables import TableSource
 
 # Where logs lie under a Trainer's folders, from the nearest to the farthest.
 _SUBFOLDERS = ("gradlog", "version_*/gradlog", "lightning_logs/version_*/gradlog")
-_NOT_ROWS = (SCALARS.suffix, ROWS.superseded_suffix)
 
 
-def read(path: "str | os.PathLike[str]") -> Run:
-    """Open a log, also while it is being written.
-
-    Args:
-        path: The log's CSV file, its folder, or a Trainer's folder above it. May be an fsspec URL.
-            Of several logs, the newest is opened, with a warning that names the others.
-
-    Example:
-        >>> run = read("lightning_logs/version_0/gradlog")
-        >>> run.wide("rms").plot(logy=True)
-    """
-    return open_log(*locate(files.normalize(path)))
+def open_log(location: Location, rows_path: str | None = None) -> LogContents:
+    """`rows_path` is the file with the rows, if it has been renamed."""
+    metadata = read_metadata(location)
+    sources = [source(location, table, metadata) for table in TABLES]
+    sources[0] = replace(sources[0], path=rows_path or sources[0].path)
+    return LogContents({each.table: each.read() for each in sources}, metadata, location)
 
 
-def open_log(location: Location, rows_path: str | None = None, *, stats: Collection[str] = STATS) -> Run:
-    """Of the statistics, the frame is sure to hold only `stats`."""
-    meta = read_meta(location)
-    rows = source(location, ROWS, meta)
-    rows = replace(rows, path=rows_path or rows.path, needless=frozenset(STATS[:-1]).difference(stats))
-    return Run(rows.read(), source(location, SCALARS, meta).read(), meta, location)
-
-
-def source(location: Location, table: Table, meta: dict[str, Any]) -> Source:
+def source(location: Location, table: Table, metadata: Metadata) -> TableSource:
     path = location.path(table.suffix)
     present = table is ROWS or files.exists(path)
-    last_line = meta.get("last_lines", {}).get(table.suffix)
-    return Source(table, path if present else None, last_line=last_line)
-
-
-def read_meta(location: Location) -> dict[str, Any]:
-    """The log's JSON file; empty if there is none, since the CSV alone is a log."""
-    path = location.path(".json")
-    try:
-        with files.open_binary(path) as file:
-            meta = json.load(file)
-        version = int(meta["gradlog_format"])
-    except FileNotFoundError:
-        return {}
-    except (ValueError, TypeError, KeyError):
-        warn(f"{path} is damaged or from another program, so this log has no findings or parameter table.")
-        return {}
-    if version > FORMAT_VERSION:
-        raise LogError(
-            f"{path} is in format {version}, and this release reads formats up to {FORMAT_VERSION}. "
-            "Upgrade lightning-gradlog to open it."
-        )
-    return dict(meta)
+    return TableSource(table, path if present else None, last_line=metadata.last_lines.get(table.suffix))
 
 
 def locate(path: str) -> tuple[Location, str]:
@@ -76,7 +38,7 @@ def locate(path: str) -> tuple[Location, str]:
     elif not files.exists(path):
         raise FileNotFoundError(f"{path} does not exist. Give a log's folder or its CSV file.")
     folder, name = files.split(path)
-    for suffix in (SCALARS.suffix, ".xlsx", ".json"):
+    for suffix in (*side_suffixes(), ".xlsx", ".json"):
         if name.endswith(suffix):
             location = Location(folder, name.removesuffix(suffix))
             if not files.exists(location.path(ROWS.suffix)):
@@ -91,7 +53,11 @@ def locate(path: str) -> tuple[Location, str]:
 def logs_in(folder: str) -> list[str]:
     """The CSV files in a folder that hold the rows of a log."""
     names = [name for name in files.names_in(folder) if name.lower().endswith(".csv")]
-    paths = [files.join(folder, n) for n in names if not n.lower().endswith(_NOT_ROWS)]
+    paths = [
+        files.join(folder, n)
+        for n in names
+        if not n.lower().endswith((*side_suffixes(), ROWS.superseded_suffix))
+    ]
     return [path for path in paths if _holds_rows(path)]
 
 
@@ -99,7 +65,7 @@ def _holds_rows(path: str) -> bool:
     """A damaged log counts too, if its JSON file vouches for it, so that opening it tells what is wrong."""
     try:
         with files.open_binary(path) as file:
-            return has_log_header(file.read(START_BYTES)) or bool(_meta_of(path))
+            return has_log_header(file.read(START_BYTES)) or _metadata_of(path).exists
     except (IsADirectoryError, FileNotFoundError):
         return False
 
@@ -132,12 +98,12 @@ def _expand(folder: str, pattern: str) -> list[str]:
 
 def _age(path: str) -> tuple[float, float, str]:
     """When the log was started, and last written. Copying changes file times, so they are a last resort."""
-    meta = _meta_of(path)
-    if isinstance(meta.get("started"), int | float):
-        return meta["started"], meta.get("updated", 0), path
+    metadata = _metadata_of(path)
+    if metadata.started is not None:
+        return metadata.started, metadata.updated or 0, path
     fs, inner = files.filesystem(path)
     return fs.modified(inner).timestamp(), 0, path
 
 
-def _meta_of(path: str) -> dict[str, Any]:
-    return files.peek_meta(os.path.splitext(path)[0] + ".json")
+def _metadata_of(path: str) -> Metadata:
+    return peek_metadata(os.path.splitext(path)[0] + ".json")

@@ -10,32 +10,25 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, BinaryIO, TypedDict
+from typing import BinaryIO
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ..schema import ROWS, SCALARS, Table, frame_lines, side_suffixes
 from . import files, reader
 from .appending import keep_copy, write_table
 from .files import Location
-from .schema import ROWS, SCALARS, Table, frame_lines
-from .tables import Source, concat
-
-
-class Segment(TypedDict):
-    """`before` names the scalars that were logged at `start` before it, such as validation metrics."""
-
-    id: str
-    start: int
-    before: list[str]
+from .metadata import Metadata, Segment, read_metadata
+from .tables import TableSource, concat
 
 
 def new_segment(start: int, before: Sequence[str] = ()) -> Segment:
     return Segment(id=uuid.uuid4().hex[:12], start=start, before=list(before))
 
 
-def find_log(saved: Location, root: str, folders: Iterable[str]) -> tuple[Location, dict[str, Any]] | None:
+def find_log(saved: Location, root: str, folders: Iterable[str]) -> tuple[Location, Metadata] | None:
     """The log that a checkpoint belongs to: where the checkpoint says, or moved to one of `folders`."""
     for folder in dict.fromkeys([saved.folder, *folders]):
         try:
@@ -46,23 +39,23 @@ def find_log(saved: Location, root: str, folders: Iterable[str]) -> tuple[Locati
             name[:-4] for name in names if name.startswith(f"{saved.stem}-rescued") and name[-4:] == ".csv"
         ]
         for stem in (*rescued, saved.stem):
-            if stem + ROWS.suffix in names and not stem.endswith(".scalars"):
-                meta = reader.read_meta(location := Location(folder, stem))
-                if meta["lineage"][0]["id"] == root if "lineage" in meta else location == saved:
-                    return location, meta
+            if stem + ROWS.suffix in names and not (stem + ROWS.suffix).endswith(side_suffixes()):
+                metadata = read_metadata(location := Location(folder, stem))
+                if metadata.lineage[0]["id"] == root if metadata.lineage else location == saved:
+                    return location, metadata
     return None
 
 
 def carry_table(
-    table: Table, old: Location, meta: dict[str, Any], lineage: list[Segment], kept: BinaryIO, new: Location
+    table: Table, old: Location, metadata: Metadata, lineage: list[Segment], kept: BinaryIO, new: Location
 ) -> int:
     """Write the rows of `lineage` to the draft `kept`, and set the rest aside at `new`.
 
     Returns the last step that was carried over, or -1.
     """
-    written_by: list[Segment] = meta.get("lineage", lineage[:-1])
+    written_by = metadata.lineage or lineage[:-1]
     suffix = table.superseded_suffix
-    source = reader.source(old, table, meta)
+    source = reader.source(old, table, metadata)
     last_step = -1
 
     def sort_out(chunks: Iterable[pd.DataFrame], aside: BinaryIO) -> Iterator[pd.DataFrame]:
@@ -93,10 +86,10 @@ def carry_table(
     return int(last_step)
 
 
-def carry_tensors(old: Location, new: Location, meta: dict[str, Any], lineage: list[Segment]) -> None:
+def carry_tensors(old: Location, new: Location, metadata: Metadata, lineage: list[Segment]) -> None:
     """Whole tensors follow their rows: those of other branches go to a folder named for their segment."""
     steps = pd.DataFrame({"global_step": old.tensor_steps()}, dtype="int64")
-    written_by = _segments(ROWS, steps, meta.get("lineage", lineage[:-1]))
+    written_by = _segments(ROWS, steps, metadata.lineage or lineage[:-1])
     for step, segment, wanted in zip(
         steps["global_step"], written_by, _segments(ROWS, steps, lineage), strict=True
     ):
@@ -108,7 +101,7 @@ def carry_tensors(old: Location, new: Location, meta: dict[str, Any], lineage: l
             files.remove(old.tensor_path(step))
 
 
-def _segments(table: Table, rows: pd.DataFrame, lineage: list[Segment]) -> NDArray[np.object_]:
+def _segments(table: Table, rows: pd.DataFrame, lineage: Sequence[Segment]) -> NDArray[np.object_]:
     """For each row, the segment of the lineage that answers for its step."""
     steps = rows["global_step"].to_numpy()
     segments = np.full(len(rows), lineage[0]["id"], dtype=object)
@@ -129,9 +122,9 @@ def _restore(table: Table, superseded: str, lineage: list[Segment]) -> pd.DataFr
         for line in file:
             row, _, segment = line.rstrip().rpartition(b",")
             lines.get(segment.decode(errors="replace"), []).append(row + b"\n")
-        found = {id: Source(table, None, unwritten=b"".join(rows)).read() for id, rows in lines.items()}
+        found = {id: TableSource(table, None, unwritten=b"".join(rows)).read() for id, rows in lines.items()}
     rows = concat(table, [rows[_segments(table, rows, lineage) == id] for id, rows in found.items()])
-    return rows.drop_duplicates([column for column in ("global_step", "kind", "name") if column in rows])
+    return rows.drop_duplicates(["global_step", *table.key])
 
 
 def _set_aside(table: Table, lines: BinaryIO, old_path: str, new_path: str) -> None:

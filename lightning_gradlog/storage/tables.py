@@ -3,25 +3,21 @@
 import io
 import os
 import re
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from ..notices import warn
+from ..schema import KINDS, ROWS, STATS, STATUSES, Table, unescape_name
 from . import files
-from .resaved import parse_resaved
-from .schema import KINDS, ROWS, SCALARS, STATS, STATUSES, Table, unescape_name
+from .resaved.parse import parse_resaved
 
 T = TypeVar("T")
 
 _BLOCK_BYTES = 8 << 20
-_THREADS = min(4, os.cpu_count() or 1)
 _LONGEST_LINE = 1 << 16
 _DAMAGED_NAME = re.compile(r"^$|^\s|\s$|[?\ufffd]")
 
@@ -31,14 +27,12 @@ class _NotAsWritten(Exception):
 
 
 @dataclass(frozen=True)
-class Source:
+class TableSource:
     """A table's file, which may be missing, and any lines that its writer has yet to append.
 
     Attributes:
         size: How many bytes of the file its writer knows to be whole, if the writer is asking.
         last_line: The last line known to have been written in full, without its line break.
-        needless: Statistics that may be left out to save time, and then text may come as categories.
-            Never the last one, whose gap shows a short line.
     """
 
     table: Table
@@ -46,7 +40,6 @@ class Source:
     size: int | None = None
     unwritten: bytes = b""
     last_line: str | None = None
-    needless: frozenset[str] = frozenset()
 
     def read(self) -> pd.DataFrame:
         return self.consume(lambda chunks: concat(self.table, chunks))
@@ -59,7 +52,7 @@ class Source:
             assert self.path is not None
             with files.open_binary(self.path) as file:
                 saved = parse_resaved(file, self.table, self.path)
-            return use([saved, *Source(self.table, None, unwritten=self.unwritten)._chunks()])
+            return use([saved, *TableSource(self.table, None, unwritten=self.unwritten)._chunks()])
 
     def _chunks(self) -> Iterator[pd.DataFrame]:
         with files.open_binary(self.path) if self.path else io.BytesIO(self.table.header) as file:
@@ -67,12 +60,9 @@ class Source:
                 raise _NotAsWritten
             end, tail = self._whole_lines(file)
             file.seek(len(self.table.header))
-            parse = partial(_parse, self.table, needless=self.needless)
-            # Each block has a fixed cost, and fewer columns leave room for larger blocks.
-            block_size = _BLOCK_BYTES * (2 if self.needless else 1)
-            yield from _parse_all(parse, _blocks(file, end - len(self.table.header), block_size))
+            yield from (_parse(self.table, block) for block in _blocks(file, end - len(self.table.header)))
         if tail or self.unwritten:
-            yield _parse(self.table, tail + self.unwritten, self.needless)
+            yield _parse(self.table, tail + self.unwritten)
 
     def _whole_lines(self, file: BinaryIO) -> tuple[int, bytes]:
         """Where the last line break ends, and the line after it unless that may be torn."""
@@ -83,13 +73,12 @@ class Source:
         tail = file.read(size - start).rpartition(b"\n")[2]
         if b"\r" in tail:
             raise _NotAsWritten
+        whole = False
         if self.table is ROWS:
             # The last cell is a count, so a 0 there is all of it; `no_grad` rows end in empty cells.
             cells = tail.rsplit(b",", len(STATS) + 2)
             whole = len(cells) == len(STATS) + 3 and cells[1].decode(errors="replace") in STATUSES
             whole = whole and cells[-1] == (b"" if cells[1] == b"no_grad" else b"0")
-        else:
-            whole = False
         whole = whole or tail.decode(errors="replace") == self.last_line
         is_unvouched = self.size is None and self.last_line is None
         if not whole and is_unvouched and tail.count(b",") >= len(self.table.dtypes) - 1:
@@ -109,9 +98,9 @@ def concat(table: Table, chunks: Iterable[pd.DataFrame]) -> pd.DataFrame:
     return frame.sort_values("global_step", kind="stable", ignore_index=True)
 
 
-def _blocks(file: BinaryIO, size: int, block_size: int) -> Iterator[bytes]:
+def _blocks(file: BinaryIO, size: int) -> Iterator[bytes]:
     """The next `size` bytes, which end with a line, in blocks of whole lines. The file may be growing."""
-    while size > 0 and (block := file.read(min(size, block_size))):
+    while size > 0 and (block := file.read(min(size, _BLOCK_BYTES))):
         block += b"" if block.endswith(b"\n") else file.readline()
         size -= len(block)
         # We write a small e. A capital one is a spreadsheet's, which may have rounded a count.
@@ -120,63 +109,40 @@ def _blocks(file: BinaryIO, size: int, block_size: int) -> Iterator[bytes]:
         yield block
 
 
-def _parse_all(parse: Callable[[bytes], pd.DataFrame], blocks: Iterable[bytes]) -> Iterator[pd.DataFrame]:
-    """In order, a few at a time: pandas parses without the interpreter's lock."""
-    with ThreadPoolExecutor(_THREADS) as pool:
-        parsing: deque[Callable[[], pd.DataFrame]] = deque()
-        for block in blocks:
-            try:
-                parsing.append(pool.submit(parse, block).result)
-            except RuntimeError:  # No thread starts while Python shuts down.
-                parsing.append(partial(parse, block))
-            if len(parsing) > _THREADS:
-                yield parsing.popleft()()
-        yield from (result() for result in parsing)
-
-
-def _parse(table: Table, lines: bytes, needless: frozenset[str]) -> pd.DataFrame:
-    # Once it picks columns, pandas no longer notices a line with too many cells.
-    picks = bool(needless) and _count(b",", lines) == _count(b"\n", lines) * (len(table.dtypes) - 1)
-    texts = [column for column, dtype in table.dtypes.items() if dtype is str]
-    # A scalar has all 17 digits, and the last may be lost in the number parser of older pandas.
-    exact = ["value"] if table is SCALARS else []
+def _parse(table: Table, lines: bytes) -> pd.DataFrame:
+    texts = table.of_type(str)
+    # Other tables have all 17 digits, and the last may be lost in the number parser of older pandas.
+    exact = [] if table is ROWS else table.of_type("float64")
     try:
         chunk = pd.read_csv(
             io.BytesIO(lines),
             names=list(table.dtypes),
             dtype=table.dtypes | dict.fromkeys(texts, "category") | dict.fromkeys(exact, object),
-            usecols=[column for column in table.dtypes if column not in needless] if picks else None,
             keep_default_na=False,
-            na_values={stat: ["", "nan"] for stat in STATS},
-            low_memory=picks,  # Faster, and likewise blind to some lines with too many cells.
+            na_values={stat: ["", "nan"] for stat in STATS} if table is ROWS else None,
+            low_memory=False,  # Or pandas would miss some lines with too many cells.
         )
-        if not _has_sound_labels(chunk) or (table is ROWS and not _is_sound(chunk)):
+        if not _has_sound_labels(table, chunk) or (table is ROWS and not _has_sound_rows(chunk)):
             raise _NotAsWritten
         return chunk.assign(
-            **{column: _unescaped(chunk[column], as_categories=picks) for column in texts},
+            **{column: _unescaped(chunk[column]) for column in texts},
             **{column: chunk[column].to_numpy().astype(np.float64) for column in exact},
         )
     except (ValueError, OverflowError) as error:
         raise _NotAsWritten from error
 
 
-def _count(byte: bytes, text: bytes) -> int:
-    """Several times as fast as `bytes.count`."""
-    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(byte)))
-
-
-def _has_sound_labels(chunk: pd.DataFrame) -> bool:
+def _has_sound_labels(table: Table, chunk: pd.DataFrame) -> bool:
     """pandas takes the extra cells of a long line for an index. The other signs are a spreadsheet's."""
+    texts = (cell for column in table.of_type(str) for cell in chunk[column].cat.categories.tolist())
     return (
         isinstance(chunk.index, pd.RangeIndex)
-        and all(
-            chunk[column].min() >= 0 for column in ("global_step", "numel") if column in chunk and len(chunk)
-        )
-        and not any(_DAMAGED_NAME.search(cell) for cell in chunk["name"].cat.categories.tolist())
+        and not any((chunk[column] < 0).any() for column in table.of_type("int64") if column != "epoch")
+        and not any(map(_DAMAGED_NAME.search, texts))
     )
 
 
-def _is_sound(chunk: pd.DataFrame) -> bool:
+def _has_sound_rows(chunk: pd.DataFrame) -> bool:
     """pandas pads a short line with gaps, so look for gaps where the format has none."""
     measured = chunk["status"] != "no_grad"
     finite = (chunk["nonfinite"] == 0) & (chunk["numel"] > 0)
@@ -188,7 +154,6 @@ def _is_sound(chunk: pd.DataFrame) -> bool:
     )
 
 
-def _unescaped(column: "pd.Series[Any]", *, as_categories: bool) -> "pd.Series[Any]":
-    names = [unescape_name(cell) for cell in column.cat.categories.tolist()]
-    distinct = pd.Series(names, dtype="category" if as_categories else str)
+def _unescaped(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    distinct = pd.Series([unescape_name(cell) for cell in column.cat.categories.tolist()], dtype=str)
     return distinct.take(np.asarray(column.cat.codes)).set_axis(column.index)

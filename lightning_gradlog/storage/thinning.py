@@ -7,20 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from .tables import Source, concat
+from ..schema import Floats, Integers
+from .tables import TableSource, concat
 
 MAX_CELLS = 1_000_000
 _SMALL_BYTES = 16 << 20  # A log up to this size is read once, whole; a larger one twice, in chunks.
 
-Steps = NDArray[np.int64]
-
 
 class _Outline(NamedTuple):
-    """`series` holds the steps by their first name, so each optimizer's steps are a series of their own."""
+    """The size of a table. `series` groups its steps by their first name, which sets optimizers apart."""
 
-    series: list[Steps]
+    series: list[Integers]
     columns: int
 
     @property
@@ -29,7 +27,7 @@ class _Outline(NamedTuple):
 
 
 def read_thinned(
-    rows: Source, scalars: Source, sheets_per_kind: int, keep: Collection[int]
+    rows: TableSource, scalars: TableSource, sheets_per_kind: int, keep: Collection[int]
 ) -> tuple[pd.DataFrame, pd.DataFrame, int | None]:
     """Both tables, cut to about `MAX_CELLS` data cells, and the number of steps logged if any were cut.
 
@@ -51,7 +49,7 @@ def read_thinned(
     return thinned[0], thinned[1], outlines[0].steps
 
 
-def _bytes(source: Source) -> int:
+def _bytes(source: TableSource) -> int:
     return len(source.unwritten) + (os.path.getsize(source.path) if source.path else 0)
 
 
@@ -69,7 +67,7 @@ def _outline(chunks: Iterable[pd.DataFrame]) -> _Outline:
     return _Outline([np.concatenate(parts) for parts in series.values()], len(columns))
 
 
-def _spaced(outline: _Outline, share: float) -> NDArray[np.float64]:
+def _spaced(outline: _Outline, share: float) -> Floats:
     """Every n-th step and the last of each series. Short series, such as validation metrics, stay whole."""
     room, chosen = int(outline.steps * share), [np.empty(0)]
     for done, steps in enumerate(sorted(outline.series, key=len)):
@@ -79,7 +77,7 @@ def _spaced(outline: _Outline, share: float) -> NDArray[np.float64]:
     return np.concatenate(chosen)
 
 
-def _read_steps(source: Source, steps: NDArray[np.float64]) -> pd.DataFrame:
+def _read_steps(source: TableSource, steps: Floats) -> pd.DataFrame:
     return source.consume(
         lambda chunks: concat(source.table, (chunk[np.isin(chunk["global_step"], steps)] for chunk in chunks))
     )

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from torch import nn
 
 from lightning_gradlog import GradlogWarning
-from lightning_gradlog.storage.schema import KINDS
+from lightning_gradlog.schema import KINDS
 from tests.reference import assert_rows, every, gradients, in_windows, mse, plain_loop, singly, statistics
 from tests.training import Module, batches, fit, mlp, monitor, scaled, sgd, trainer
 

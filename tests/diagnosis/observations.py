@@ -1,9 +1,9 @@
-"""Observations made of plain numbers, and a doctor to show them to."""
+"""Observations made of plain numbers, and a diagnosis to show them to."""
 
 import numpy as np
 
-from lightning_gradlog.diagnosis.doctor import Doctor
-from lightning_gradlog.diagnosis.evidence import Layers, Observation
+from lightning_gradlog.diagnosis.diagnosis import Diagnosis
+from lightning_gradlog.diagnosis.evidence import Layers, Observation, Sight
 
 HEALTHY = {"a.weight": 1, "a.bias": 1, "b.weight": 1, "c.weight": 1, "d.weight": 1}
 
@@ -33,11 +33,11 @@ def everywhere(rms, **more):
     return step(dict.fromkeys(HEALTHY, rms), **more)
 
 
-def examined(steps, start=0, **options):
-    doctor = Doctor(**{"sees_every_step": True, "sees_outputs": True, "step": start} | options)
+def examined(steps, start=0, state=None, **sight):
+    diagnosis = Diagnosis(Sight(**sight), state, start)
     for number, make in enumerate(steps, start):
-        doctor.observe(0, make(number))
-    return doctor
+        diagnosis.observe(0, make(number))
+    return diagnosis
 
 
 def found(steps, finished=False):

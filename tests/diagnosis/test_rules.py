@@ -178,9 +178,9 @@ def test_the_five_largest_spikes_are_ranked_with_the_layers_that_carry_them():
 
 
 def test_ever_larger_spikes_ask_for_rows_50_times_at_most():
-    doctor, wanted = examined([OK] * 20), []
+    diagnosis, wanted = examined([OK] * 20), []
     for number in range(20, 100):
         seen = everywhere(factorial(number) / factorial(19))(number)
-        wanted.append(doctor.wants_rows(0, seen))
-        doctor.observe(0, seen)
+        wanted.append(diagnosis.wants_rows(0, seen))
+        diagnosis.observe(0, seen)
     assert wanted == [True] * 50 + [False] * 30

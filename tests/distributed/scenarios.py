@@ -30,8 +30,8 @@ from torch.distributed.tensor.parallel import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_gradlog import GradientNoise, GradientRecorder, NonFiniteError, parameter_table, watch
-from lightning_gradlog.capture.session import Session
-from lightning_gradlog.storage.schema import KINDS
+from lightning_gradlog.recording.session import Session
+from lightning_gradlog.schema import KINDS
 from tests.reference import in_windows, mse
 from tests.training import At, Module, batches, fit, monitor, scaled, sgd
 
@@ -244,6 +244,9 @@ def noise(name, target, sharded=False):
     leave(name, (net.weight.to_local() if sharded else net.weight).flatten().tolist())
 
 
+EVENTS = ("start_batch", "before_backward", "after_backward", "before_step", "after_step", "end_batch")
+
+
 class Collectives(TorchDispatchMode):
     """Counts the collectives that run inside a session's methods, and their largest tensor, by step."""
 
@@ -264,14 +267,14 @@ class Collectives(TorchDispatchMode):
 
     @contextmanager
     def watching(self):
-        originals = {name: getattr(Session, name) for name in ("read", "commit", "settle", "before_backward")}
+        originals = {name: getattr(Session, name) for name in EVENTS}
         depth = []
 
         def counted(method):
             def run(session, *args, **kwargs):
                 if depth:
                     return method(session, *args, **kwargs)
-                self.step = session.schedule.step - (method.__name__ == "settle")
+                self.step = session._schedule.step - (method.__name__ == "after_step")
                 depth.append(1)
                 with self:
                     result = method(session, *args, **kwargs)

@@ -4,12 +4,12 @@ import io
 
 import openpyxl
 
-from lightning_gradlog.report.workbook import write_workbook
+from lightning_gradlog.report.workbook.write import write_workbook
 
 
 def written(run, stats=("rms",)):
     file = io.BytesIO()
-    write_workbook(run, file, stats)
+    write_workbook(run._contents, file, stats)
     file.seek(0)
     return file
 

@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from lightning_gradlog import read
-from lightning_gradlog.storage.schema import ROWS, SCALARS, STATS, row_line, scalar_line
+from lightning_gradlog.schema import ROWS, SCALARS, STATS, row_line
 
 AWKWARD_NAMES = [
     *["0.10", "007", "NA", "TRUE", "1e5", "编码器.权重", "a,b", 'say "x";y', "=1+1", "+a", "-b", "@c", "'q"],
@@ -61,7 +61,7 @@ def write_log(folder, lines, scalars=None, **meta):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "gradients.csv").write_bytes(ROWS.header + "".join(lines).encode())
     if scalars is not None:
-        text = "".join(scalar_line(step, 0, name, value) for step, name, value in scalars)
+        text = "".join(SCALARS.line(step, 0, name, value) for step, name, value in scalars)
         (folder / "gradients.scalars.csv").write_bytes(SCALARS.header + text.encode())
     if meta:
         base = {"gradlog_format": 1, "started": 1_700_000_000, "updated": 1_700_000_090, "state": "finished"}

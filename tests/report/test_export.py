@@ -11,7 +11,7 @@ import torch
 
 from lightning_gradlog.cli import main
 from lightning_gradlog.report import export
-from lightning_gradlog.storage.schema import unescape_name
+from lightning_gradlog.schema import unescape_name
 from tests.report.books import values
 from tests.report.logs import AWKWARD_NAMES, row, rows, write_log
 

@@ -54,7 +54,7 @@ def train(folder, step):
 def run(folder, kill_after=None, delay=0.0):
     """Train in a new process, and kill it `delay` seconds after a step. Returns the steps it had done."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.training", "lightning_gradlog.capture.kernel_numba"])
+    context.set_forkserver_preload(["tests.training", "lightning_gradlog.tensors.kernel_numba"])
     step = context.Value("i", 0, lock=False)
     process = context.Process(target=train, args=(folder, step))
     process.start()

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lightning_gradlog import read, watch
-from lightning_gradlog.storage.schema import KINDS
+from lightning_gradlog.schema import KINDS
 from tests.reference import assert_rows, every, mse, plain_loop, singly
 from tests.training import ROOT, Module, batches, fit, mlp, monitor
 

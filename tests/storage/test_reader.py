@@ -5,13 +5,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from lightning_gradlog import GradlogWarning, read
 from lightning_gradlog.notices import LogError
+from lightning_gradlog.schema import ROWS, SCALARS, row_line
 from lightning_gradlog.storage import files
-from lightning_gradlog.storage.schema import ROWS, SCALARS, row_line, scalar_line
 
 STATS = (0.5, 1.5, 2.5, 3.5, 4.5, 5.5, -6.5, 7.5, 0.125, 0)
 AWKWARD = [
@@ -23,7 +22,7 @@ AWKWARD = [
 def write_log(folder, stem="gradients", names=("w",), started=1, version=1, newline="\n"):
     folder.mkdir(parents=True, exist_ok=True)
     rows = "".join(row_line(0, 0, "grad", name, "ok", 4, STATS) for name in names)
-    scalars = "".join(scalar_line(0, 0, name, 0.25) for name in names)
+    scalars = "".join(SCALARS.line(0, 0, name, 0.25) for name in names)
     for table, lines in ((ROWS, rows), (SCALARS, scalars)):
         text = (table.header.decode() + lines).replace("\n", newline)
         (folder / f"{stem}{table.suffix}").write_bytes(text.encode())
@@ -92,7 +91,15 @@ def test_a_newer_format_is_refused_even_if_its_header_is_new(tmp_path):
         read(tmp_path)
 
 
-@pytest.mark.parametrize("content", [b"", b'{"gradlog_for', b"[1]", b'{"model": "resnet"}', b"\xff\xfe\xfd"])
+@pytest.mark.parametrize(
+    "content",
+    [b"", b'{"gradlog_for', b"[1]", b'{"model": "resnet"}', b"\xff\xfe\xfd"]
+    + [
+        b'{"gradlog_format": 1, "%b": %b}' % (key, value)
+        for key in (b"lineage", b"last_lines", b"parameters", b"findings", b"checks", b"settings")
+        for value in (b"null", b"[{}]")
+    ],
+)
 def test_a_damaged_json_file_gives_a_warning_and_the_rows(tmp_path, content):
     write_log(tmp_path)
     (tmp_path / "gradients.json").write_bytes(content)
@@ -128,7 +135,7 @@ def test_what_is_not_a_log_is_refused_with_the_cause(tmp_path, name, error, mess
     ("table", "line"),
     [
         (ROWS, row_line(1, 0, "grad", "层,a", "nonfinite", 40, (*STATS[:-1], 12))),
-        (SCALARS, scalar_line(1, 0, "层,a", 0.125)),
+        (SCALARS, SCALARS.line(1, 0, "层,a", 0.125)),
     ],
     ids=["rows", "scalars"],
 )

@@ -7,7 +7,7 @@ import pytest
 
 from lightning_gradlog import GradlogWarning, read
 from lightning_gradlog.cli import main
-from lightning_gradlog.storage.schema import ROWS, SCALARS, row_line
+from lightning_gradlog.schema import ROWS, SCALARS, row_line
 
 STATS = [0.5] * 9 + [0]
 
@@ -67,3 +67,10 @@ def test_show_refuses_lines_with_cells_too_many_or_too_few(places, capsys):
     ]
     assert main(["show", write(*lines)]) == 2
     assert f"line {min(places) + 2}" in capsys.readouterr().err
+
+
+def test_show_notices_damage_in_a_statistic_that_it_does_not_print(capsys):
+    assert (
+        main(["show", write(row_line(0, 0, "grad", "w", "ok", 7, STATS).replace(",7,0.5,", ",7,oops,"))]) == 2
+    )
+    assert "line 2: mean is 'oops'" in capsys.readouterr().err

@@ -1,0 +1,116 @@
+"""A log's rows as arrays of steps by names, in which a gap, a NaN and an overflow stay apart."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ..schema import KINDS, STATUSES, Floats, Integers, Mask
+from ..storage.contents import LogContents
+from .order import in_model_order, in_scalar_order
+
+
+class Wide(NamedTuple):
+    """One number for each step and name. Where it is `missing`, `values` holds NaN."""
+
+    steps: Integers
+    names: list[str]
+    values: Floats
+    missing: Mask
+    overflow: Mask
+
+    @property
+    def counted(self) -> Mask:
+        """The values that say something about training: present, and not at a step that the scaler skips."""
+        return ~(self.missing | self.overflow)
+
+    @property
+    def finite(self) -> Floats:
+        """The counted, finite values, and NaN elsewhere."""
+        return np.where(self.counted & np.isfinite(self.values), self.values, np.nan)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The rows of one kind.
+
+    Attributes:
+        places: For each step and name, its row in `frame`, or -1.
+        status: For each step and name, an index into `STATUSES`, or -1.
+    """
+
+    frame: pd.DataFrame
+    kind: str
+    steps: Integers
+    names: list[str]
+    places: Integers
+    status: NDArray[np.int8]
+
+    def has(self, status: str) -> Mask:
+        return np.equal(self.status, STATUSES.index(status))
+
+    @property
+    def overflow_steps(self) -> Integers:
+        return self.steps[self.has("overflow").any(axis=1)]
+
+    def part(self, steps: Integers, names: list[str]) -> "Grid":
+        cells = np.ix_(np.searchsorted(self.steps, steps), _positions(names, self.names))
+        return Grid(self.frame, self.kind, steps, names, self.places[cells], self.status[cells])
+
+    def wide(self, stat: str) -> Wide:
+        empty = self.frame["numel"].to_numpy()[self.places] == 0
+        missing = (self.places < 0) | self.has("no_grad") | empty
+        values = np.where(missing, np.nan, self.frame[stat].to_numpy()[self.places])
+        return Wide(self.steps, self.names, values, missing, self.has("overflow"))
+
+
+def grids_of(log: LogContents) -> dict[str, Grid]:
+    """A grid for each kind that the log has."""
+    frame = log.rows
+    kinds, statuses = _indices(frame["kind"], KINDS), _indices(frame["status"], STATUSES)
+    grids = {}
+    for index, kind in enumerate(KINDS):
+        rows = np.flatnonzero(kinds == index)
+        if not rows.size:
+            continue
+        steps, names, places = _arrange(frame, rows)
+        # The order follows from the steps at which a name appears for the first time.
+        joining = places[np.unique((places >= 0).argmax(axis=0))]
+        order = in_model_order(log, frame.take(np.sort(joining[joining >= 0])), kind)
+        places = places[:, _positions(order, names)]
+        grids[kind] = Grid(frame, kind, steps, order, places, np.where(places < 0, -1, statuses[places]))
+    return grids
+
+
+def scalars_of(log: LogContents, grids: dict[str, Grid]) -> Wide:
+    """The scalars, in the order of `Run.scalars`."""
+    frame = log.scalars
+    steps, names, places = _arrange(frame, np.arange(len(frame)))
+    order = in_scalar_order(names)
+    places = places[:, _positions(order, names)]
+    values = np.where(places < 0, np.nan, frame["value"].to_numpy()[places])
+    overflow = np.zeros(places.shape, dtype=bool)
+    if "grad_norm" in order and (grad := grids.get("grad")):
+        overflow[:, order.index("grad_norm")] = np.isin(steps, grad.overflow_steps)
+    return Wide(steps, order, values, places < 0, overflow)
+
+
+def _arrange(frame: pd.DataFrame, rows: Integers) -> tuple[Integers, list[str], Integers]:
+    """The steps and names of some rows, and where each row belongs. Of duplicates, the last wins."""
+    down, steps = pd.factorize(frame["global_step"].to_numpy()[rows], sort=True)
+    across, names = pd.factorize(np.asarray(frame["name"], dtype=object)[rows])
+    places = np.full((len(steps), len(names)), -1, dtype=np.int64)
+    places[down, across] = rows
+    return steps, names.tolist(), places
+
+
+def _indices(column: "pd.Series[Any]", known: tuple[str, ...]) -> NDArray[np.int8]:
+    codes, distinct = pd.factorize(np.asarray(column, dtype=object))
+    return np.array([known.index(value) for value in distinct], dtype=np.int8)[codes]
+
+
+def _positions(wanted: list[str], names: list[str]) -> Integers:
+    position = {name: place for place, name in enumerate(names)}
+    return np.array([position[name] for name in wanted], dtype=np.int64)

@@ -1,0 +1,169 @@
+"""The layer table: each name's history, reduced to a status and a few figures."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from ..schema import PARAMETER_KINDS, Floats, Mask
+from ..storage.contents import LogContents
+from .grid import Grid, Wide
+
+SUBJECTS = {
+    "grad": "Gradient",
+    "weight": "Weight",
+    "update": "Update",
+    "input": "Input",
+    "output": "Output",
+    "output_grad": "Output gradient",
+}
+
+
+class Layer(NamedTuple):
+    """One line of the layer table.
+
+    The figures are RMS, without overflow steps, and None where nothing was measured.
+    `first` and `last` may be NaN or inf; `median` and `largest` are over the finite values.
+    `findings` holds the rule and severity of each finding that names the layer, gravest first.
+    """
+
+    name: str
+    status: str
+    first: float | None
+    median: float | None
+    last: float | None
+    largest: float | None
+    update_ratio: float | None
+    findings: dict[str, str]
+
+    @property
+    def flagged(self) -> bool:
+        return any(severity != "note" for severity in self.findings.values())
+
+    def figures(self, with_ratio: bool) -> list[float | None]:
+        """In the order of a table's columns."""
+        return [self.first, self.median, self.last, self.largest, *[self.update_ratio] * with_ratio]
+
+
+class LayerTable(NamedTuple):
+    """The layers of one kind. `by_depth` indexes those that show how the figures change with depth."""
+
+    grid: Grid
+    rms: Wide
+    layers: list[Layer]
+    by_depth: list[int]
+
+    @property
+    def subject(self) -> str:
+        return SUBJECTS[self.grid.kind]
+
+    @property
+    def medians_by_depth(self) -> list[float]:
+        return [median for place in self.by_depth if (median := self.layers[place].median) is not None]
+
+    @property
+    def has_ratios(self) -> bool:
+        return any(layer.update_ratio is not None for layer in self.layers)
+
+
+def layer_tables(log: LogContents, grids: dict[str, Grid]) -> list[LayerTable]:
+    """A table per kind. Beside gradients, weights and updates appear only as their ratio."""
+    kinds = [kind for kind in grids if "grad" not in grids or kind not in ("weight", "update")]
+    return [layer_table(log, grids, kind) for kind in kinds]
+
+
+def layer_table(log: LogContents, grids: dict[str, Grid], kind: str) -> LayerTable:
+    grid = grids[kind]
+    rms = grid.wide("rms")
+    counted, finite, across = rms.counted, rms.finite, np.arange(len(grid.names))
+    seen = counted.sum(axis=0) > 0
+    first, last = counted.argmax(axis=0), len(counted) - 1 - counted[::-1].argmax(axis=0)
+    status = np.select(
+        [
+            grid.has("nonfinite").any(axis=0),
+            seen & grid.has("zero")[last, across],
+            seen,
+            grid.has("overflow").any(axis=0),
+            grid.has("no_grad").any(axis=0),
+        ],
+        ["nonfinite", "zero", "ok", "overflow", "no_grad"],
+        default="ok",
+    )
+    median, largest = medians(finite), np.fmax.reduce(finite, axis=0)
+    ratios = _update_ratios(log, grids) if kind in PARAMETER_KINDS else {}
+    columns = zip(
+        grid.names,
+        status.tolist(),
+        _known(rms.values[first, across], seen),
+        _known(median, ~np.isnan(median)),
+        _known(rms.values[last, across], seen),
+        _known(largest, ~np.isnan(largest)),
+        map(ratios.get, grid.names),
+        _findings_by_layer(log, grid.names),
+        strict=True,
+    )
+    layers = [Layer(*values) for values in columns]
+    return LayerTable(grid, rms, layers, _by_depth(log, kind, layers))
+
+
+def medians(values: Floats) -> Floats:
+    """Of each column, without its NaNs. `numpy.nanmedian` would warn about a column with nothing else."""
+    ordered, count = np.sort(values, axis=0), (~np.isnan(values)).sum(axis=0)
+    across = np.arange(values.shape[1])
+    return np.asarray(ordered[(count - 1) // 2, across] / 2 + ordered[count // 2, across] / 2)
+
+
+def _known(values: Floats, known: Mask) -> list[float | None]:
+    return [value if is_known else None for value, is_known in zip(values.tolist(), known, strict=True)]
+
+
+def _update_ratios(log: LogContents, grids: dict[str, Grid]) -> dict[str, float]:
+    """The median over steps of update RMS / weight RMS, or else the ratio in the parameter table."""
+    if "update" not in grids or "weight" not in grids:
+        records = log.metadata.parameters
+        return {p["name"]: p["update_ratio"] for p in records if p.get("update_ratio") is not None}
+    update, weight = grids["update"].wide("rms"), grids["weight"].wide("rms")
+    steps, *rows = np.intersect1d(update.steps, weight.steps, return_indices=True)
+    names, *columns = np.intersect1d(
+        np.array(update.names, dtype=object), np.array(weight.names, dtype=object), return_indices=True
+    )
+    if not steps.size:
+        return {}
+    with np.errstate(all="ignore"):
+        ratios = update.finite[np.ix_(rows[0], columns[0])] / weight.finite[np.ix_(rows[1], columns[1])]
+    ratios[np.isinf(ratios)] = np.nan
+    if "grad" in grids:
+        ratios[np.isin(steps, grids["grad"].overflow_steps)] = np.nan
+    return {name: r for name, r in zip(names, medians(ratios).tolist(), strict=True) if not np.isnan(r)}
+
+
+def _findings_by_layer(log: LogContents, names: list[str]) -> list[dict[str, str]]:
+    """A finding that names a module concerns everything below it."""
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    for finding in log.metadata.findings:
+        if subject := finding.name:
+            for name in names:
+                if name == subject or name.startswith((f"{subject}.", f"{subject}[")):
+                    found[name].setdefault(finding.rule, finding.severity)
+    return [found[name] for name in names]
+
+
+def _by_depth(log: LogContents, kind: str, layers: list[Layer]) -> list[int]:
+    """The weights with several axes, and any layer that a finding names.
+
+    Biases and norm scales would make the line a zigzag, and a healthy bias before BatchNorm has almost no
+    gradient, which looks just like a vanishing layer.
+    """
+    everything = list(range(len(layers)))
+    if kind not in PARAMETER_KINDS:
+        return everything
+    shapes = {record["name"]: record["shape"] for record in log.metadata.parameters}
+
+    def has_several_axes(name: str) -> bool:
+        return len(shapes[name]) > 1 if name in shapes else not name.endswith("bias")
+
+    named = {finding.name for finding in log.metadata.findings if finding.severity != "note"}
+    chosen = [
+        place for place, layer in enumerate(layers) if has_several_axes(layer.name) or layer.name in named
+    ]
+    return chosen if len(chosen) > 1 else everything

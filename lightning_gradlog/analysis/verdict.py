@@ -1,0 +1,86 @@
+"""What there is to say about a log in words, for the workbook and the terminal alike."""
+
+from collections import Counter
+
+import numpy as np
+
+from ..notices import counted
+from ..storage.contents import LogContents
+from .grid import Grid
+
+_STATES = {
+    "running": "The run had not ended when this was written.",
+    "finished": "The run finished.",
+    "failed": "The run ended with an exception.",
+}
+
+
+def is_alarming(log: LogContents) -> bool:
+    return any(finding.severity != "note" for finding in log.metadata.findings)
+
+
+def was_checked(log: LogContents) -> bool:
+    return bool(log.metadata.findings) or any(check.ran for check in log.metadata.checks)
+
+
+def tally(log: LogContents) -> str:
+    """`1 error, 2 warnings`, or that there is nothing to report."""
+    if not was_checked(log):
+        return "Not checked"
+    counts = Counter(finding.severity for finding in log.metadata.findings)
+    return ", ".join(counted(number, severity) for severity, number in counts.items()) or "Nothing found"
+
+
+def headline(log: LogContents) -> str:
+    """The verdict and the rules behind it."""
+    rules = ", ".join(dict.fromkeys(finding.rule for finding in log.metadata.findings))
+    return f"{tally(log)}: {rules}" if rules else tally(log)
+
+
+def checks(log: LogContents) -> list[tuple[str, str]]:
+    """What was checked and what could not be, each as a label and a sentence."""
+    if not log.metadata.exists:
+        return [("Could not run", "All checks: findings are kept in the log's JSON file, which is missing.")]
+    lines = []
+    if ran := [check.rule for check in log.metadata.checks if check.ran]:
+        lines.append(("Checks that ran", ", ".join(ran) + "."))
+    reasons: dict[str, list[str]] = {}
+    for check in log.metadata.checks:
+        if not check.ran:
+            reasons.setdefault(check.reason.rstrip("."), []).append(check.rule)
+    if reasons:
+        lines.append(("Could not run", " ".join(f"{', '.join(ids)}: {why}." for why, ids in reasons.items())))
+    return lines
+
+
+def sampled_steps(grids: dict[str, Grid]) -> list[int]:
+    return np.unique(np.concatenate([grid.steps for grid in grids.values()])).tolist() if grids else []
+
+
+def extent(log: LogContents, grids: dict[str, Grid]) -> str:
+    """How much the log holds, and how the run stands."""
+    steps = sampled_steps(grids)
+    sentences = ["The log has no rows."]
+    if steps:
+        tensors = counted(len({name for grid in grids.values() for name in grid.names}), "tensor")
+        span = f"{len(steps):,} steps from {steps[0]:,} to " if len(steps) > 1 else "step "
+        sentences = [f"{tensors} ({', '.join(grids)}) at {span}{steps[-1]:,}."]
+    if "grad" in grids and (skipped := len(grids["grad"].overflow_steps)):
+        sentences.append(f"The loss scaler skipped {skipped:,} of those steps; the figures leave them out.")
+    return " ".join([*sentences, _STATES.get(log.metadata.state or "", "")]).rstrip()
+
+
+def caveats(log: LogContents, grids: dict[str, Grid]) -> list[tuple[str, str]]:
+    """Why the figures may not cover the whole run, each as a label and a sentence."""
+    lines = []
+    if dropped := log.metadata.dropped_rows:
+        reason = "because the log could not be written for too long"
+        lines.append(("Rows lost", f"{counted(dropped, 'row')} had to be dropped, {reason}."))
+    kept = len(sampled_steps(grids))
+    if (logged := log.steps_logged or 0) > kept:
+        text = (
+            f"This workbook keeps {kept:,} of the {logged:,} logged steps, and the figures here are over the "
+            "kept steps. The CSV file has them all, and `gradlog export` writes everything."
+        )
+        lines.append(("Thinned", text))
+    return lines

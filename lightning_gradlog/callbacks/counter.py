@@ -1,0 +1,131 @@
+"""Where a Trainer is within its steps, for the things that its hooks do not say."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from ..notices import warn
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+BARE_BACKWARD = (
+    "An optimizer stepped with gradients that did not come from self.manual_backward(). They are logged as "
+    "they are at the step, which is after any clipping, and without a loss. Use self.manual_backward(loss)."
+)
+NO_STEP = (
+    "GradientMonitor saw backward passes but no optimizer step, so the log is empty. Return your optimizers "
+    "from configure_optimizers(), and step the ones that self.optimizers() returns."
+)
+RAW_CLOSURE = (
+    "A raw optimizer was stepped with a closure, which hides the step from GradientMonitor. Step the "
+    "optimizers that self.optimizers() returns."
+)
+
+
+class StepCounter:
+    """A count of steps that includes those that `trainer.global_step` leaves out, such as a raw optimizer's.
+
+    Attributes:
+        had_backward: Whether Lightning has run any backward.
+        ended_epoch: The epoch that is over, until the next one starts.
+    """
+
+    def __init__(self, trainer: "Trainer", raw_steps: int) -> None:
+        self.trainer, self.raw_steps = trainer, raw_steps
+        self.batch_idx = 0
+        self.had_backward = False
+        self.ended_epoch: int | None = None
+        self._begun_at = -1
+        self._uncounted: Optimizer | None = None
+        self._open_steps_before = 0
+        self._handles: list[RemovableHandle] = []
+        self._said: set[str] = set()
+
+    @property
+    def step(self) -> int:
+        return self.trainer.global_step + self.raw_steps
+
+    @property
+    def is_automatic(self) -> bool:
+        return bool(self.trainer.lightning_module.automatic_optimization)
+
+    @property
+    def starts_window(self) -> bool:
+        """Whether Lightning clears the gradients in this batch."""
+        return self.is_automatic and self.batch_idx % self.trainer.accumulate_grad_batches == 0
+
+    @property
+    def may_step(self) -> bool:
+        """Whether a step may follow this backward. Under manual optimization, there is no telling."""
+        done, trainer = self.batch_idx + 1, self.trainer
+        is_last = trainer.is_last_batch or done == trainer.num_training_batches
+        return not self.is_automatic or done % trainer.accumulate_grad_batches == 0 or is_last
+
+    def is_live(self) -> bool:
+        """False while LBFGS evaluates a step again. Its first evaluation is the one at the step's weights."""
+        return self.step != self._begun_at
+
+    def start_batch(self, batch_idx: int) -> None:
+        self.batch_idx = batch_idx
+        self._open_steps_before = self._open_steps()
+
+    def is_in_step(self) -> bool:
+        """False also for a forward in another hook, such as one that logs images."""
+        return self.is_live() and self.trainer.lightning_module._current_fx_name in (
+            "training_step",
+            "backward",
+        )
+
+    def note_backward(self) -> None:
+        self.had_backward, self._uncounted = True, None
+
+    def index_of(self, optimizer: Optimizer) -> int | None:
+        """None if it is not one of the Trainer's, or if this step of it has been counted."""
+        known = (index for index, each in enumerate(self.trainer.optimizers) if each is optimizer)
+        return None if optimizer is self._uncounted else next(known, None)
+
+    def begin_step(self) -> None:
+        self._begun_at = self.step
+
+    def count_step(self, optimizer: Optimizer) -> None:
+        if not (self.is_automatic or self._is_counted()):
+            self.raw_steps, self._uncounted = self.raw_steps + 1, optimizer
+
+    def follow_raw_steps(self, on_step: Callable[[Optimizer], None]) -> None:
+        """`self.optimizers(use_pl_optimizer=False)` steps past Lightning's hooks, but not past torch's."""
+
+        def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+            is_lightnings = getattr(getattr(closure, "func", None), "__name__", "") == "_wrap_closure"
+            if self._is_counted() or is_lightnings:
+                return
+            if closure is None:
+                on_step(optimizer)
+                self._uncounted = None
+            else:
+                self.warn_once(RAW_CLOSURE)
+
+        for optimizer in () if self.is_automatic else self.trainer.optimizers:
+            with suppress(AttributeError):  # Wrappers such as Lookahead need not have hooks.
+                self._handles.append(optimizer.register_step_pre_hook(before_step))
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._said and self.trainer.is_global_zero:
+            self._said.add(message)
+            warn(message)
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _is_counted(self) -> bool:
+        return self._open_steps() > self._open_steps_before
+
+    def _open_steps(self) -> int:
+        """The manual steps that Lightning has begun and not completed."""
+        total = self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total
+        return total.ready - total.completed

@@ -1,0 +1,78 @@
+"""Starting a session for a Trainer: its folder, its interval and its loggers."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from ..model.inventory import Inventory
+from ..notices import warn
+from ..options import Options
+from ..recording.session import Session
+from ..recording.writer import Start
+from ..report.live import logger_metrics
+from ..schema import Statistics
+from ..step.loop import Loop
+from ..storage import files
+from ..tensors.hooks import has_compiled_parts
+from .base import trained_model, trainer_ranks
+from .counter import StepCounter
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+def open_session(
+    counter: StepCounter, options: Options, state: Mapping[str, Any], log_to_logger: bool
+) -> Session:
+    """Call this on all ranks: even reading `trainer.log_dir` is a collective."""
+    trainer = counter.trainer
+    folder = options.dirpath or files.join(
+        files.normalize(trainer.log_dir or trainer.default_root_dir), "gradlog"
+    )
+    loop = Loop(
+        model=trained_model(trainer),
+        optimizers=lambda: trainer.optimizers,
+        ranks=trainer_ranks(trainer),
+        every_n_steps=options.every_n_steps or trainer.log_every_n_steps or 50,  # type: ignore[attr-defined]
+        device=lambda: trainer.strategy.root_device,
+        scaler=trainer.scaler,
+        accumulation=lambda: trainer.accumulate_grad_batches if counter.is_automatic else None,
+        is_manual=not counter.is_automatic,
+        is_in_step=counter.is_in_step,
+        may_be_compiled=has_compiled_parts(trained_model(trainer)),
+        on_statistics=_sender(trainer, options) if log_to_logger else None,
+    )
+    return Session(
+        options, loop, Start(folder, counter.step, state if counter.step else {}, _nearby(trainer))
+    )
+
+
+def check_patterns(trainer: "Trainer", options: Options) -> None:
+    """`fast_dev_run` writes nothing, but it should show up a wrong pattern."""
+    options.select(Inventory(trained_model(trainer), trainer.optimizers)).require_any()
+
+
+def _nearby(trainer: "Trainer") -> list[str]:
+    """If a version's folder has been moved as a whole, the log is still beside `checkpoints`."""
+    if not trainer.ckpt_path or str(trainer.ckpt_path).startswith("http"):
+        return []
+    checkpoints = files.split(files.normalize(trainer.ckpt_path))[0]
+    return [files.join(files.split(checkpoints)[0], "gradlog")]
+
+
+def _sender(trainer: "Trainer", options: Options) -> Callable[[int, Statistics], None]:
+    loggers = list(trainer.loggers)
+    if not loggers and trainer.is_global_zero:
+        warn(
+            "log_to_logger=True has no effect, as the Trainer has no logger. Give it one, such as CSVLogger."
+        )
+
+    def send(step: int, rows: Statistics) -> None:
+        metrics = logger_metrics(options.name, rows, options.stats)
+        for logger in list(loggers) if metrics else ():
+            try:
+                logger.log_metrics(metrics, step)
+            except Exception as error:
+                loggers.remove(logger)
+                warn(f"{type(logger).__name__} refused the gradient metrics and gets no more: {error!r}")
+
+    return send

@@ -1,0 +1,1 @@
+"""The autograd graph: walking it and drawing it."""

@@ -1,0 +1,71 @@
+"""Walking the autograd graph behind a tensor. The private names of its nodes are all here.
+
+torch has no public way to ask a node for its place in the forward pass (`_sequence_nr`), for the shape of
+its result (`_input_metadata`) or for what it saved without unpacking it (`_raw_saved_*`).
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from .nodes import Operation, Saved, Shape
+
+_RAW_SAVED = "_raw_saved_"
+
+
+def functions_behind(roots: list[Any]) -> list[Any]:
+    """The backward function of every operation, in the order of the forward pass."""
+    found: dict[Any, None] = {}
+    waiting = list(roots)
+    while waiting:
+        function = waiting.pop()
+        if function is not None and function not in found and not function.name().endswith("AccumulateGrad"):
+            found[function] = None
+            waiting += [source for source, _ in function.next_functions]
+    return sorted(found, key=lambda function: function._sequence_nr())
+
+
+def operation_of(function: Any, *, with_saved: bool = False) -> Operation:
+    name = re.sub(r"^torch::autograd::|Backward\d*$", "", function.name())
+    try:
+        (result,) = function._input_metadata
+        shape = tuple(result.shape)
+    except (ValueError, RuntimeError):  # It has several results, or a nested one.
+        shape = None
+    return Operation(name, shape, tuple(_saved_by(function)) if with_saved else ())
+
+
+def _saved_by(function: Any) -> Iterator[Saved]:
+    """What a function keeps. Unpacking a tensor that a hook packed would rerun a checkpoint, so never do."""
+    for name in (key.removeprefix(_RAW_SAVED) for key in dir(function) if key.startswith(_RAW_SAVED)):
+        try:
+            raw = getattr(function, _RAW_SAVED + name)
+        except RuntimeError:
+            yield Saved(name, "freed")
+            continue
+        is_list = isinstance(raw, tuple)
+        for index, slot in enumerate(raw if is_list else [raw]):
+            label = f"{name}[{index}]" if is_list else name
+            if not hasattr(slot, "unpack_hook"):  # Older torch does not tell whether there is a hook.
+                yield Saved(label, "unknown")
+            elif slot.unpack_hook is not None:
+                yield Saved(label, "packed")
+            elif slot.data is not None:
+                yield Saved(label, "held", shape_of(slot.data))
+            elif not is_list and _was_freed(function, name):
+                yield Saved(label, "freed")
+
+
+def _was_freed(function: Any, name: str) -> bool:
+    """An empty slot gives None if it was never needed, and raises if backward has emptied it."""
+    try:
+        getattr(function, f"_saved_{name}")
+    except RuntimeError:
+        return True
+    return False
+
+
+def shape_of(tensor: Tensor) -> Shape:
+    return None if nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)

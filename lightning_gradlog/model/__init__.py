@@ -1,0 +1,1 @@
+"""What a model holds, under which names and in which order."""

@@ -1,0 +1,146 @@
+"""A model's parameters, and the only way in which a run reads their gradients."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..globs import common_prefix
+from ..schema import Floats
+from ..tensors import sharding
+from ..tensors.measure import Measurement, fetch, measure
+from ..tensors.ranks import Ranks
+from .names import ROOT, NamedParameter, walk
+
+
+class Inventory:
+    """All parameters and modules of a model at one moment. Parameters are addressed by their index.
+
+    Attributes:
+        homes: For each parameter, the optimizers that hold it, each with its group there.
+    """
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        sharding.reshard(model)
+        self.parameters, self.modules = walk(model)
+        self.names = [entry.name for entry in self.parameters]
+        self.tensors = [entry.tensor for entry in self.parameters]
+        self._flat = sharding.flat_shards(model)
+        self.is_sharded = any(shard.spread.shards > 1 for shard in self._flat.values()) or any(
+            map(sharding.is_dtensor, self.tensors)
+        )
+        self.is_flattened = bool(self._flat)
+        self._lazy = [tensor for tensor in self.tensors if nn.parameter.is_lazy(tensor)]
+        self.optimizers = list(optimizers)
+        self._signature = _signature(optimizers)
+        homes: dict[int, dict[int, int]] = {}
+        for number, optimizer in enumerate(optimizers):
+            for place, group in enumerate(optimizer.param_groups):
+                for tensor in group["params"]:
+                    homes.setdefault(id(tensor), {})[number] = place
+        self.homes = [homes.get(id(tensor), {}) for tensor in self.tensors]
+
+    def is_current(self, optimizers: Sequence[Optimizer]) -> bool:
+        """Layers that are added or unfrozen in training show up in an optimizer; lazy ones get a shape."""
+        return _signature(optimizers) == self._signature and all(map(nn.parameter.is_lazy, self._lazy))
+
+    def indices_of(self, entries: Iterable[NamedParameter]) -> list[int]:
+        """In model order."""
+        wanted = set(entries)
+        return [index for index, entry in enumerate(self.parameters) if entry in wanted]
+
+    def shape(self, index: int) -> tuple[int, ...]:
+        tensor = self.tensors[index]
+        if id(tensor) in self._flat:
+            return tuple(self._flat[id(tensor)].shape)
+        return (0,) if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+
+    def is_matrix(self, index: int) -> bool:
+        return sum(size > 1 for size in self.shape(index)) > 1 or len(self.shape(index)) == 2
+
+    def numel(self, index: int) -> int:
+        return sharding.numel(self.shape(index), self.tensors[index].dtype)
+
+    def spread(self, index: int, tensor: Tensor | None) -> sharding.Spread:
+        """How `tensor`, which is this parameter or its gradient, is spread."""
+        flat = self._flat.get(id(self.tensors[index]))
+        return flat.spread if flat else sharding.spread_of(tensor)
+
+    def gradients(self, indices: Iterable[int]) -> list[Tensor | None]:
+        return [self.tensors[index].grad for index in indices]
+
+    def is_cleared(self) -> bool:
+        """Whether no parameter has a gradient. Flat shards do not tell."""
+        return not self.is_flattened and all(tensor.grad is None for tensor in self.tensors)
+
+    def weights(self, indices: Iterable[int]) -> list[Tensor | None]:
+        return [None if nn.parameter.is_lazy(tensor := self.tensors[i]) else tensor for i in indices]
+
+    def measure(
+        self, indices: Iterable[int], tensors: Sequence[Tensor | None], *, norms_only: bool = False
+    ) -> Measurement:
+        """Start on this rank's part of one tensor for each of these parameters."""
+        if not self.is_sharded:
+            return measure(tensors, norms_only=norms_only)
+        measurement = measure(sharding.local_parts(tensors), norms_only=norms_only)
+        measurement.shards = [self.spread(i, t).shards for i, t in zip(indices, tensors, strict=True)]
+        return measurement
+
+    def merged(self, measurement: Measurement, ranks: Ranks, *, extremes: bool = True) -> Floats:
+        """The moments of the whole tensors. Replicated tensors are whole already."""
+        if not self.is_sharded or ranks.size == 1:
+            return measurement.table
+        return ranks.merge(measurement.table, ranks.size / np.array(measurement.shards), extremes=extremes)
+
+    def moments_of(self, indices: Iterable[int], tensors: Sequence[Tensor | None], ranks: Ranks) -> Floats:
+        """Measure, fetch and merge at once."""
+        measurement = self.measure(indices, tensors)
+        fetch([measurement])
+        return self.merged(measurement, ranks)
+
+    def records(self, status: Sequence[str], rms: Floats) -> list[dict[str, Any]]:
+        """The parameter table as JSON values."""
+        prefix = common_prefix(self.names)
+        records = []
+        for index, (entry, size) in enumerate(zip(self.parameters, rms.tolist(), strict=True)):
+            shape, is_trainable = self.shape(index), entry.tensor.requires_grad
+            optimizer, group = next(iter(self.homes[index].items()), (None, None))
+            head, dot, _ = entry.name.removeprefix(prefix).partition(".")
+            is_known = (
+                is_trainable and status[index] not in ("no_grad", "unmonitored") and math.isfinite(size)
+            )
+            records.append(
+                {
+                    "name": entry.name,
+                    "submodel": prefix + head if dot else prefix[:-1] or ROOT,
+                    "shape": list(shape),
+                    "dtype": str(entry.tensor.dtype).removeprefix("torch."),
+                    "numel": math.prod(shape),
+                    "requires_grad": is_trainable,
+                    "optimizer": optimizer,
+                    "group": group,
+                    "status": status[index] if is_trainable else "frozen",
+                    "grad_rms": size if is_known else None,
+                    "aliases": entry.aliases[1:],
+                }
+            )
+        return records
+
+
+def _signature(optimizers: Sequence[Optimizer]) -> list[tuple[int, int, int]]:
+    return [
+        (id(optimizer), len(group["params"]), id(group["params"][-1]) if group["params"] else 0)
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+    ]
+
+
+def as_optimizers(given: Any) -> list[Optimizer]:
+    several = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    for optimizer in several:
+        if not hasattr(optimizer, "param_groups"):
+            raise TypeError(f"`optimizer` must be a torch optimizer, not {type(optimizer).__name__}.")
+    return several

@@ -1,0 +1,91 @@
+"""What is to be recorded of a model, worked out once, and again when the optimizers change."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import nn
+
+from .. import globs
+from ..diagnosis.evidence import Layers
+from .inventory import Inventory
+from .patterns import Pattern, require_any, select
+
+
+class OptimizerPart(NamedTuple):
+    """The parameters that go with one optimizer's steps.
+
+    Attributes:
+        indices: The selected ones, in the inventory.
+        rows: The same, in `Selection.indices`.
+        others: Those of the optimizer that are not selected, in the inventory.
+    """
+
+    indices: list[int]
+    rows: NDArray[np.intp]
+    layers: Layers
+    others: list[int]
+
+
+class Selection:
+    """The parameters and modules that the patterns select. With `as_one`, all optimizers step together.
+
+    Attributes:
+        indices: The selected parameters, in the inventory.
+        modules: The modules to hook.
+        idle: A sentence for each pattern that selects nothing.
+    """
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        include: Sequence[Pattern],
+        exclude: Sequence[Pattern],
+        saved: Sequence[Pattern],
+        *,
+        with_modules: bool,
+        as_one: bool,
+    ) -> None:
+        self.inventory, self._include, self._exclude, self._saved = inventory, include, exclude, saved
+        everything = inventory.parameters, inventory.modules
+        self._matches = matches = select(*everything, include, exclude, with_modules=with_modules)
+        self.idle, self.modules = matches.idle, matches.modules
+        self.indices = inventory.indices_of(matches.parameters)
+
+        to_save = select(*everything, saved, with_modules=with_modules)
+        self.saved_indices = set(self.indices).intersection(inventory.indices_of(to_save.parameters))
+        self._saved_modules = {entry.name for entry in to_save.modules}
+        self._hooked = {entry.name for entry in self.modules}
+
+        optimizers = inventory.optimizers
+        homes = [{0} if as_one and (home or not optimizers) else set(home) for home in inventory.homes]
+        self.by_optimizer = [self._part(number, homes) for number in range(1 if as_one else len(optimizers))]
+
+    def require_any(self) -> None:
+        require_any(self._matches, self._include, self._exclude)
+
+    def is_saved(self, module: str) -> bool:
+        """Whether the whole tensors of a hooked module, or of a watched name, are to be saved."""
+        if module in self._hooked:
+            return module in self._saved_modules
+        patterns = [pattern for pattern in self._saved if not isinstance(pattern, type)]
+        return any(globs.select(pattern, [module]) for pattern in patterns)
+
+    def _part(self, number: int, homes: list[set[int]]) -> OptimizerPart:
+        inventory = self.inventory
+        rows = [row for row, index in enumerate(self.indices) if number in (homes[index] or {0})]
+        indices = [self.indices[row] for row in rows]
+        layers = Layers(
+            names=[inventory.names[index] for index in indices],
+            is_matrix=np.array([inventory.is_matrix(index) for index in indices], dtype=bool),
+            is_lookup=np.array([self._is_lookup(index) for index in indices], dtype=bool),
+            in_optimizer=np.array([bool(homes[index]) for index in indices], dtype=bool),
+        )
+        selected = set(indices)
+        others = [index for index, home in enumerate(homes) if number in home and index not in selected]
+        return OptimizerPart(indices, np.array(rows, dtype=np.intp), layers, others)
+
+    def _is_lookup(self, index: int) -> bool:
+        holders = self.inventory.parameters[index].holders
+        return all(isinstance(holder.module, nn.Embedding | nn.EmbeddingBag) for holder in holders)

@@ -1,0 +1,1 @@
+"""What happens in a step, and what leaves the process."""

@@ -1,0 +1,100 @@
+"""What the callback and the plain recorder have in common: a session's life, and access to its log."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from multiprocessing.util import Finalize
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import pandas as pd
+
+from ..notices import NonFiniteError, warn
+from ..run import Run, run_of
+from ..tensors.hooks import untraced
+from .session import Session
+from .writer import Writer
+
+P = ParamSpec("P")
+D = TypeVar("D", bound="FrontEnd")
+
+
+class FrontEnd:
+    """The base of the monitor and the recorder: the owner of a session, which outlives it."""
+
+    _session: Session | None = None
+    _writer = Writer()
+    _finalizer: Finalize | None = None
+    _is_alone = True
+
+    @property
+    def run(self) -> Run:
+        """The log so far, flushed or not. It is read anew each time, and is empty on all ranks but 0."""
+        return run_of(self._session.contents() if self._session else self._writer.contents())
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        """Every row so far: the same as `run.frame`."""
+        return self.run.frame
+
+    def flush(self) -> None:
+        """Write all files now, the workbook included."""
+        if self._session:
+            self._session.flush(workbook=True)
+
+    def _begin(self, session: Session) -> None:
+        self._session, self._writer, self._is_alone = session, session.writer, session.ranks.size == 1
+        # Unlike atexit, this also runs when a worker process ends, where Lightning calls no hook.
+        self._finalizer = Finalize(None, self._end_at_exit, exitpriority=0)
+
+    def _end(self, *, failed: bool) -> None:
+        session, self._session = self._session, None
+        if self._finalizer:
+            self._finalizer.cancel()
+            self._finalizer = None
+        if session:
+            session.close(failed=failed)
+
+    def _finish(self) -> None:
+        try:
+            self._end(failed=False)
+        except Warning:
+            raise
+        except Exception as error:
+            warn(f"The gradient log may lack its last findings or its workbook. The cause: {error!r}")
+
+    def _abandon(self) -> None:
+        """Something has failed already. The rows are written first, and a second fault must not hide it."""
+        with suppress(Exception):
+            self._end(failed=True)
+
+    def _end_at_exit(self) -> None:
+        self._abandon()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the options, and no part in the run."""
+        return {key: value for key, value in vars(self).items() if key not in self._LIVE}
+
+    _LIVE: tuple[str, ...] = ("_session", "_writer", "_finalizer")
+
+
+def with_session(method: Callable[Concatenate[D, Session, P], None]) -> Callable[Concatenate[D, P], None]:
+    """For a method that needs an open session: passes it in, and keeps our faults from the training.
+
+    With several ranks an error is left to end the job, since one rank dropping out would hang the others.
+    """
+
+    @wraps(method)
+    def guarded(self: D, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        if self._session is None:
+            return
+        try:
+            method(self, self._session, *args, **kwargs)
+        except (NonFiniteError, Warning):
+            raise
+        except Exception as error:
+            if not self._is_alone:
+                raise
+            self._abandon()
+            warn(f"Gradient logging has stopped, and training goes on without it. The cause: {error!r}")
+
+    return untraced(guarded)

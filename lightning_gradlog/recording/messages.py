@@ -1,0 +1,63 @@
+"""What a run prints and warns of. Only rank 0 does."""
+
+from collections.abc import Iterable, Sequence
+
+from ..model.selection import Selection
+from ..notices import counted, say, warn
+from ..options import Options
+from ..report.live import console_line
+from ..schema import Finding, Statistics
+from ..step.signal import Signal
+from ..step.step import Step
+
+# What has given nothing in so many samples is reported. A routed module may miss a few.
+_SAMPLES_OF_PATIENCE = 5
+
+
+class Messages:
+    """The console lines and warnings of one run, from its greeting to its last word."""
+
+    def __init__(self, options: Options, selection: Selection, *, is_rank_zero: bool) -> None:
+        self._options, self._idle = options, selection.idle
+        self._say = say if is_rank_zero else _ignore
+        self._warn = warn if is_rank_zero else _ignore
+        self._samples = 0
+        self._has_reported_silence = False
+        tensors = counted(len(selection.inventory.names), "parameter tensor")
+        self._selected = f"{len(selection.indices):,} of {tensors}"
+        self._selected += f" and {counted(len(selection.modules), 'module')}" if selection.modules else ""
+
+    def greet(self, every_n_steps: int, paths: str) -> None:
+        for sentence in self._idle:
+            self._warn(sentence)
+        every = "every step" if every_n_steps == 1 else f"every {every_n_steps:,} steps"
+        self._say(f"gradlog: recording {self._selected} {every} in {paths}")
+
+    def announce(self, step: Step, signals: Iterable[Signal]) -> None:
+        """For a recorded step."""
+        if self._options.verbose:
+            first = next((rows for rows in step.rows if isinstance(rows, Statistics)), None)
+            self._say(console_line(step.number, step.scalars, first, self._options.stats))
+        self._samples += step.is_due
+        if self._samples == _SAMPLES_OF_PATIENCE:
+            self.report_silence(signals)
+
+    def report_silence(self, signals: Iterable[Signal]) -> None:
+        """Say once what was asked for and has given nothing."""
+        if self._samples and not self._has_reported_silence:
+            self._has_reported_silence = True
+            for sentence in filter(None, (signal.why_silent(self._samples) for signal in signals)):
+                self._warn(sentence)
+
+    def warn_of(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            self._warn(f"[{finding.rule}] {finding.message}")
+
+    def sum_up(self, findings: Sequence[Finding], paths: str) -> None:
+        found = dict.fromkeys(f.rule + (" (a note)" if f.severity == "note" else "") for f in findings)
+        verdict = f"found {', '.join(found)}" if found else "nothing found"
+        self._say(f"gradlog: {counted(self._samples, 'sample')} of {self._selected}, {verdict}. See {paths}")
+
+
+def _ignore(_: str) -> None:
+    pass

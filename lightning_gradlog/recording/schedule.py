@@ -1,0 +1,79 @@
+"""Which steps are sampled, and when the log is flushed."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+# An optimizer that is due but lets so many steps of others pass, such as a discriminator that starts
+# late, stops being waited for. Otherwise every step would cost as much as a sample.
+_PATIENCE = 100
+
+
+@dataclass
+class _OptimizerCount:
+    """One optimizer's steps, and how many of the others' it has let pass while it was due.
+
+    `is_slow` marks one that has come back after all, and is waited for from then on. Checkpoints hold
+    the names of these fields.
+    """
+
+    steps: int = 0
+    waited: int = 0
+    is_slow: bool = False
+
+    @property
+    def is_dormant(self) -> bool:
+        return self.waited >= _PATIENCE and not self.is_slow
+
+
+class Schedule:
+    """The count of steps, and which of them are sampled or flushed.
+
+    Each optimizer's own steps are counted, or `step % 2` would sample only one network of a GAN.
+
+    Attributes:
+        step: The optimizer steps done so far, by all optimizers.
+    """
+
+    def __init__(
+        self, every: int, flush_every: int, step: int, optimizers: int, state: Mapping[str, Any]
+    ) -> None:
+        self.every, self._flush_every = every, flush_every
+        self.step = self._flushed_at = step
+        if state.get("step") == step:
+            self._counts = [_OptimizerCount(**count) for count in state["paces"]]
+        else:  # The checkpoint was made without us: suppose that the optimizers took turns.
+            self._counts = [_OptimizerCount(step // optimizers) for _ in range(optimizers)]
+        self.set_optimizers(optimizers)
+
+    def set_optimizers(self, optimizers: int) -> None:
+        self._counts = [*self._counts, *(_OptimizerCount() for _ in range(optimizers))][:optimizers]
+
+    def is_due(self, optimizer: int) -> bool:
+        if len(self._counts) == 1:
+            return self.step % self.every == 0
+        count = self._counts[optimizer]
+        return self.every == 1 or (count.steps % self.every == 0 and not count.is_dormant)
+
+    @property
+    def is_any_due(self) -> bool:
+        return any(map(self.is_due, range(len(self._counts))))
+
+    def advance(self, optimizer: int) -> None:
+        own = self._counts[optimizer]
+        if own.is_dormant:  # This step was not measured, so the next one is its sample.
+            own.is_slow = True
+        else:
+            own.steps += 1
+        for count in self._counts:
+            count.waited = 0 if count is own or count.steps % self.every else count.waited + 1
+        self.step += 1
+
+    def take_flush(self) -> bool:
+        """True once for each multiple of the interval that the steps have reached."""
+        is_time = self.step // self._flush_every > self._flushed_at // self._flush_every
+        self._flushed_at = self.step
+        return is_time
+
+    def state(self) -> dict[str, Any]:
+        return {"step": self.step, "paces": [asdict(count) for count in self._counts]}

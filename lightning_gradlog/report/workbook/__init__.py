@@ -1,0 +1,1 @@
+"""A log as an Excel workbook."""

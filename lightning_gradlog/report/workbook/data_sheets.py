@@ -1,0 +1,89 @@
+"""Sheets of numbers with a label for each row and column, split where Excel's limits demand it."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...analysis.grid import Wide
+from ...schema import Mask
+from ..text import text_width
+from . import styles
+from .xlsx.sheet import BLANK, MAX_COLUMNS, MAX_ROWS, Cell, NumberRows, Sheet
+from .xlsx.styles import Style
+
+_NUMBER = Style(number="0.000E+00")
+_STAT_STYLES = {"zero_frac": Style(number="0.00%"), "nonfinite": styles.COUNT}
+_LABEL = Style(number="0", bold=True, fill="F2F2F2", align="right")
+_HEADER = styles.NUMBER_HEADER._replace(wrap=True)
+_SKIPPED = Style(color="8C8C8C", fill="F2F2F2", align="right")
+_NARROWEST, _WIDEST = 12, 42
+
+
+def stat_sheets(kind: str, stat: str, wide: Wide) -> Iterator[Sheet]:
+    # Nine digits are what the CSV holds.
+    return _step_sheets(f"{kind} {stat}", wide, _STAT_STYLES.get(stat, _NUMBER), "%.9g")
+
+
+def scalar_sheets(scalars: Wide) -> Iterator[Sheet]:
+    return _step_sheets("Scalars", scalars, _NUMBER, "%r")
+
+
+def tensor_sheets(
+    name: str, header: Sequence[str], labels: Sequence[int | str], values: NDArray[Any], digits: str
+) -> Iterator[Sheet]:
+    """Sheets for a table without gaps. `header` starts with the title of the labels."""
+    nowhere = np.zeros(values.shape, dtype=bool)
+    style = _NUMBER if values.dtype.kind == "f" else Style(number="0")
+    return _split(name, header, _number_rows(labels, values, nowhere, nowhere, style, digits))
+
+
+def _step_sheets(name: str, wide: Wide, style: Style, digits: str) -> Iterator[Sheet]:
+    numbers = _number_rows(wide.steps.tolist(), wide.values, wide.missing, wide.overflow, style, digits)
+    return _split(name, ["global_step", *wide.names], numbers)
+
+
+def _number_rows(
+    labels: Sequence[int | str],
+    values: NDArray[Any],
+    missing: Mask,
+    overflow: Mask,
+    style: Style,
+    digits: str,
+) -> NumberRows:
+    """Gaps are empty, NaN and inf are red text, and whatever the loss scaler skipped is grey."""
+    words = ("NaN", "inf", "-inf")
+    looks: list[Style | Cell] = [style, *((word, styles.NOT_FINITE) for word in words)]
+    looks += [_SKIPPED._replace(number=style.number), *((word, _SKIPPED) for word in words), BLANK]
+    choice = np.zeros(values.shape, dtype=np.int8)
+    for look, where in enumerate([np.isnan(values), values == np.inf, values == -np.inf], 1):
+        choice[where] = look
+    choice[overflow] += 1 + len(words)
+    choice[missing] = len(looks) - 1
+    return NumberRows(labels, _LABEL, values, looks, choice, digits)
+
+
+def _split(name: str, header: Sequence[str], numbers: NumberRows) -> Iterator[Sheet]:
+    """Every part repeats the header and the labels. The book numbers the parts after the first."""
+    height, width = numbers.values.shape
+    for down, across in product(_spans(height, MAX_ROWS - 1), _spans(width, MAX_COLUMNS - 1)):
+        titles = [header[0], *header[1:][across]]
+        widths = [text_width(title) + 2 for title in titles]
+        yield Sheet(
+            name,
+            rows=[[(title, _HEADER) for title in titles]],
+            numbers=numbers._replace(
+                labels=numbers.labels[down],
+                values=numbers.values[down, across],
+                choice=numbers.choice[down, across],
+            ),
+            widths=[min(max(width, _NARROWEST), _WIDEST) for width in widths],
+            heights={0: 3 + 15 * min(-(-max(widths) // _WIDEST), 4)},
+            frozen=(1, 1),
+        )
+
+
+def _spans(length: int, most: int) -> list[slice]:
+    return [slice(start, start + most) for start in range(0, max(length, 1), most)]

@@ -1,0 +1,197 @@
+"""The format of a log, version 1, as the manual describes it."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+FORMAT_VERSION = 1
+
+PARAMETER_KINDS = ("grad", "weight", "update")
+MODULE_KINDS = ("input", "output", "output_grad")
+KINDS = PARAMETER_KINDS + MODULE_KINDS
+# These are the columns of `{name}.csv`, and never change. A new measurement gets a table of its own.
+STATS = ("mean", "std", "rms", "norm", "abs_mean", "abs_max", "min", "max", "zero_frac", "nonfinite")
+DEFAULT_STATS = ("rms", "mean", "norm")
+STATUSES = ("ok", "zero", "nonfinite", "overflow", "no_grad")
+OWN_SCALARS = ("loss", "lr", "grad_norm", "loss_scale")
+PARAMETER_COLUMNS = (
+    "name",
+    "submodel",
+    "shape",
+    "dtype",
+    "numel",
+    "requires_grad",
+    "optimizer",
+    "group",
+    "status",
+    "grad_rms",
+    "aliases",
+)
+
+Floats = NDArray[np.float64]
+Integers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+class Finding(NamedTuple):
+    """Something that a rule has found wrong with a training."""
+
+    rule: str
+    severity: str
+    name: str
+    first_step: int
+    message: str
+
+
+class Check(NamedTuple):
+    """Whether a rule has run, and if not, why."""
+
+    rule: str
+    ran: bool
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """One of a log's CSV files. Its first columns are `global_step` and `epoch`.
+
+    Attributes:
+        suffix: The ending of the file's name.
+        columns: The other columns, each with its type: `str`, `"int64"` or `"float64"`.
+        key: The columns that tell the rows of one step apart.
+    """
+
+    suffix: str
+    columns: dict[str, Any]
+    key: tuple[str, ...]
+
+    @cached_property
+    def dtypes(self) -> dict[str, Any]:
+        return {"global_step": "int64", "epoch": "int64"} | self.columns
+
+    @property
+    def header(self) -> bytes:
+        return (",".join(self.dtypes) + "\n").encode()
+
+    @property
+    def superseded_suffix(self) -> str:
+        """The ending of the file with the rows that a resume has set aside."""
+        return self.suffix.replace(".csv", ".superseded.csv")
+
+    def of_type(self, dtype: Any) -> list[str]:
+        return [column for column, own in self.dtypes.items() if own == dtype]
+
+    def empty(self) -> pd.DataFrame:
+        return pd.DataFrame({column: pd.Series(dtype=dtype) for column, dtype in self.dtypes.items()})
+
+    def line(self, *values: Any) -> str:
+        cells = (_CELLS[dtype](value) for dtype, value in zip(self.dtypes.values(), values, strict=True))
+        return ",".join(cells) + "\n"
+
+
+ROWS = Table(
+    ".csv",
+    {"kind": str, "name": str, "status": str, "numel": "int64"} | dict.fromkeys(STATS, "float64"),
+    key=("kind", "name"),
+)
+SCALARS = Table(".scalars.csv", {"name": str, "value": "float64"}, key=("name",))
+
+# Every log has the first two. Another table's file exists only if a signal of the run fills it.
+TABLES = [ROWS, SCALARS]
+
+
+def side_suffixes() -> tuple[str, ...]:
+    """The endings of the tables beside the rows."""
+    return tuple(table.suffix for table in TABLES if table is not ROWS)
+
+
+class Records(NamedTuple):
+    """Rows for any table at one step, each without the step and the epoch."""
+
+    table: Table
+    values: Sequence[Sequence[Any]]
+
+    def lines(self, step: int, epoch: int) -> list[str]:
+        return [self.table.line(step, epoch, *record) for record in self.values]
+
+
+class Statistics(NamedTuple):
+    """The rows of `ROWS` for one kind at one step. `stats` has a column for each of `STATS`."""
+
+    kind: str
+    names: Sequence[str]
+    status: Sequence[str]
+    numel: Sequence[int]
+    stats: Floats
+
+    @property
+    def table(self) -> Table:
+        return ROWS
+
+    def lines(self, step: int, epoch: int) -> list[str]:
+        records = zip(self.names, self.status, self.numel, self.stats.tolist(), strict=True)
+        return [row_line(step, epoch, self.kind, *record) for record in records]
+
+
+Rows = Records | Statistics
+
+
+# What a spreadsheet or pandas would take for a formula, a number, a date, a truth value or a gap.
+# A `?` is escaped too, so that a bare one shows where a legacy code page has lost a character.
+_NOT_PLAIN_TEXT = re.compile(
+    r"""^[=+\-@'\#\s] | \s$ | [?\ufffd\x00-\x1f\x7f\x85\u2028\u2029]
+    | ^[\d\s.,:/%$()+-]* (\d\.?e[+-]?\d+)? $
+    | ^(na|n/a|<na>|nan|null|none|inf|infinity|true|false|1\.\#ind|1\.\#qnan)$
+    | ^(\d+[\s./-]?)? (jan|feb|mar|apr|may|jun|jul|aug|sept?|oct|nov|dec) ([\s./-]?\d+)? $""",
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def escape_name(name: str) -> str:
+    """Mark a name as text with an apostrophe where it needs one, and keep it on one line."""
+    if not _NOT_PLAIN_TEXT.search(name):
+        return name
+    return "'" + re.sub(
+        r"[?\ufffd\\\x00-\x1f\x7f\x85\u2028\u2029]|\s$", lambda m: f"\\u{ord(m[0]):04x}", name
+    )
+
+
+def unescape_name(cell: str) -> str:
+    if not cell.startswith("'"):
+        return cell
+    return re.sub(r"\\u([0-9a-f]{4})", lambda m: chr(int(m[1], 16)), cell[1:])
+
+
+@lru_cache(maxsize=1 << 16)
+def _name_cell(name: str) -> str:
+    cell = escape_name(name)
+    return '"' + cell.replace('"', '""') + '"' if re.search('[",;]', cell) else cell
+
+
+_CELLS: dict[Any, Any] = {str: _name_cell, "int64": "%d".__mod__, "float64": lambda value: repr(float(value))}
+
+# Nine digits give back a float32 exactly. NaN is written as `nan`; a missing number is an empty cell.
+_MEASURED = "%.9g," * (len(STATS) - 1) + "%d"
+_MISSING = "," * (len(STATS) - 1)
+_NO_ELEMENTS = ",".join("0" if stat in ("norm", "nonfinite") else "" for stat in STATS)
+
+
+def row_line(
+    step: int, epoch: int, kind: str, name: str, status: str, numel: int, stats: Iterable[float]
+) -> str:
+    numbers = _MISSING if status == "no_grad" else _MEASURED % tuple(stats) if numel else _NO_ELEMENTS
+    return f"{step},{epoch},{kind},{_name_cell(name)},{status},{numel},{numbers}\n"
+
+
+def frame_lines(table: Table, frame: pd.DataFrame) -> list[str]:
+    """The lines that hold a frame of this table."""
+    records = zip(*(frame[column].tolist() for column in table.dtypes), strict=True)
+    if table is not ROWS:
+        return [table.line(*record) for record in records]
+    return [row_line(s, e, kind, name, status, n, stats) for s, e, kind, name, status, n, *stats in records]

@@ -1,0 +1,1 @@
+"""What passes through modules: inputs, outputs and the gradients of outputs."""

@@ -1,0 +1,117 @@
+"""The rows of the kinds `input`, `output` and `output_grad`."""
+
+import numpy as np
+from torch import Tensor
+
+from ...model.selection import Selection
+from ...notices import counted, listed
+from ...options import Options
+from ...schema import MODULE_KINDS, Floats
+from ...step.loop import Loop
+from ...step.parts import TensorPart
+from ...step.signal import Signal
+from ...step.step import Step
+from ...tensors import moments
+from ...tensors.moments import COUNT, SEEN, SUM
+from ...tensors.ranks import SharedKeys
+from .calls import Calls, Key
+from .module_hooks import ModuleHooks
+
+
+class Activations(Signal):
+    """The statistics of what passes through modules and `watch`. It is always on, as `watch` needs no option.
+
+    The step's `rank_means` are averaged here too, which saves them collectives of their own.
+    """
+
+    _selection: Selection
+
+    def __init__(self, options: Options, loop: Loop) -> None:
+        super().__init__(options, loop)
+        self._hooks = ModuleHooks(
+            loop.model, options.track, Calls(self._is_saved), loop.is_in_step, sees_validation=loop.is_plain
+        )
+        self._shared: SharedKeys[Key] = SharedKeys(loop.ranks)
+        self._split: set[tuple[bool, str]] = set()
+
+    def start_window(self) -> None:
+        self._hooks.calls = Calls(self._is_saved)
+
+    def before_forward(self, selection: Selection, may_be_due: bool) -> None:
+        self._selection = selection
+        if may_be_due:
+            self._hooks.attach(selection.modules, eagerly=self.loop.may_be_compiled)
+        else:
+            self._hooks.detach()
+
+    def before_backward(self, loss: Tensor) -> None:
+        self._hooks.in_backward = True
+
+    def after_backward(self) -> None:
+        self._hooks.in_backward = False
+
+    def before_update(self, step: Step) -> None:
+        if step.is_due:
+            calls = self._hooks.calls
+            step.when_ready(lambda: self._finish(step, calls), *calls.close())
+
+    def end_batch(self) -> None:
+        self._hooks.detach()
+
+    def why_silent(self, samples: int) -> str | None:
+        silent = [entry.name for entry in self._selection.modules if entry.name not in self._hooks.called]
+        if not silent:
+            return None
+        return (
+            f"{listed(silent)} did not run in {counted(samples, 'sampled step')}, so there are no "
+            "rows for inputs and outputs there. A module is not seen if it is unused, scripted or called "
+            "by a compiled function, if its .forward() is called directly, or if a fused operation does "
+            "its work, as attention does for out_proj. If that is expected, add it to `exclude`."
+        )
+
+    def _finish(self, step: Step, calls: Calls) -> None:
+        ranks, records, scale = self.loop.ranks, calls.records(), step.gradients.scale
+        if ranks.size > 1:
+            records, step.rank_means = self._merge_ranks(records, step.rank_means)
+        for key in [key for key in records if key.kind == "unreached"]:
+            records.setdefault(key._replace(kind="output_grad"), records.pop(key))
+        self._hooks.called.update(key.module for key in records)
+        # The gradient of an output has the loss scale in it, and is yet to be averaged over ranks.
+        divisors = {"input": 1, "output": 1, "output_grad": (1 if scale is None else scale) * ranks.batches}
+        ordered = calls.in_order(records, [entry.name for entry in step.selection.modules])
+        for kind in MODULE_KINDS:
+            if keys := [key for key in ordered if key.kind == kind]:
+                table = moments.divided(np.array([records[key] for key in keys]), divisors[kind])
+                step.add_statistics(kind, [key.name for key in keys], table)
+        for key, tensor in calls.tensors():
+            # Nothing tells along which axis a tensor-parallel activation is split, so its parts stay apart.
+            name = f"{key.name}@tp{ranks.rank_in_batch}" if self._is_split(key) else key.name
+            if self._is_split(key) or ranks.rank_in_batch == 0:
+                step.tensor_parts.append(TensorPart(key.kind, name, tensor).divided(divisors[key.kind]))
+        step.evidence["units"] = calls.units()
+
+    def _merge_ranks(
+        self, records: dict[Key, Floats], numbers: dict[str, float]
+    ) -> tuple[dict[Key, Floats], dict[str, float]]:
+        ranks = self.loop.ranks
+        records |= {Key("number", name): moments.counting(1, value) for name, value in numbers.items()}
+        keys, table = self._shared.table(records)
+        copies = np.ones(len(keys))
+        if ranks.per_batch > 1:
+            # A plain tensor does not say whether it is split over these ranks. Copies have equal moments.
+            alike = ranks.alike_in_batch(table)
+            self._split.update(
+                (k.kind == "input", k.name) for k, same in zip(keys, alike, strict=True) if not same
+            )
+            copies[[k.kind != "number" and not self._is_split(k) for k in keys]] = ranks.per_batch
+        merged = dict(zip(keys, ranks.merge(table, copies), strict=True))
+        present = {key: record for key, record in merged.items() if record[SEEN] or record[COUNT]}
+        numbers = {k.module: float(r[SUM] / r[COUNT]) for k, r in present.items() if k.kind == "number"}
+        return {key: record for key, record in present.items() if key.kind != "number"}, numbers
+
+    def _is_split(self, key: Key) -> bool:
+        """Whether tensor-parallel ranks hold different parts of this tensor."""
+        return (key.kind == "input", key.name) in self._split
+
+    def _is_saved(self, module: str) -> bool:
+        return self._selection.is_saved(module)

@@ -1,0 +1,61 @@
+"""The state of the whole model at a glance, for the parameter table of a log."""
+
+import math
+from typing import Any
+
+from ..model.selection import Selection
+from ..options import Options
+from ..step.loop import Loop
+from ..step.signal import Signal
+from ..step.step import Step
+from ..tensors import moments
+
+
+class ParameterStatus(Signal):
+    """The last recorded gradient of each selected parameter, and whether the others have one at all."""
+
+    def __init__(self, options: Options, loop: Loop, selection: Selection) -> None:
+        super().__init__(options, loop)
+        self._selection = selection
+        self._table = moments.empty(len(selection.inventory.tensors))
+        self._unreached: set[int] = set()
+        self._sampled: set[int] = set()
+        self._update_ratios: dict[str, float] = {}
+
+    def before_update(self, step: Step) -> None:
+        if step.selection is not self._selection or self._is_superfluous(step):
+            return
+        # With flat shards, a rank that holds no part of a parameter has no gradient for it.
+        others = step.part.others if step.is_recorded and not step.inventory.is_flattened else []
+        unreached = [
+            i for i, grad in zip(others, step.inventory.gradients(others), strict=True) if grad is None
+        ]
+
+        def finish() -> None:
+            if not (step.gradients.skipped or step.is_empty or self._is_superfluous(step)):
+                self._table[step.part.indices] = step.reading.result.table[step.part.rows]
+                self._unreached = self._unreached.difference(others).union(unreached)
+                if step.is_recorded:
+                    self._sampled.add(step.optimizer)
+
+        step.when_ready(finish)
+
+    def after_update(self, step: Step) -> None:
+        step.when_ready(
+            lambda: self._update_ratios.update({} if step.gradients.skipped else step.update_ratios)
+        )
+
+    def records(self) -> list[dict[str, Any]]:
+        known = self._unreached.union(self._selection.indices)
+        status = [
+            s if i in known else "unmonitored" for i, s in enumerate(moments.status(self._table).tolist())
+        ]
+        records = self._selection.inventory.records(status, moments.rms(self._table))
+        for record in records if self._update_ratios else ():
+            ratio = self._update_ratios.get(record["name"], math.nan)
+            record["update_ratio"] = ratio if math.isfinite(ratio) else None
+        return records
+
+    def _is_superfluous(self, step: Step) -> bool:
+        """The guard's norms stand in only until there is a sample, so that the table agrees with the rows."""
+        return step.optimizer in self._sampled and not step.is_recorded

@@ -1,0 +1,1 @@
+"""What is known of one optimizer step, and the seam on which signals add to it."""

@@ -1,0 +1,45 @@
+"""What a front end tells of its training loop."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..schema import Statistics
+from ..tensors.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The training loop that is being recorded. What can change during a run is a function.
+
+    Attributes:
+        device: Where the loss scale is.
+        scaler: The gradient scaler, if there is one.
+        is_plain: A hand-written loop. Its optimizers step as one, and it reports no backward or validation.
+        is_manual: The user's code runs between the backward and the step.
+        accumulation: What the loop divides each loss by, if that is known.
+        is_in_step: Whether a tensor that is computed now belongs to the coming step.
+        may_be_compiled: Whether the model's forward may run in compiled code.
+        on_statistics: Is given each step's statistics, on rank 0.
+    """
+
+    model: nn.Module
+    optimizers: Callable[[], Sequence[Optimizer]]
+    ranks: Ranks
+    every_n_steps: int
+    device: Callable[[], torch.device]
+    scaler: Any = None
+    is_plain: bool = False
+    is_manual: bool = False
+    accumulation: Callable[[], int | None] = lambda: None
+    is_in_step: Callable[[], bool] = lambda: True
+    may_be_compiled: bool = True
+    on_statistics: Callable[[int, Statistics], None] | None = None
+
+    def stepping(self, optimizer: int) -> Sequence[Optimizer]:
+        """The optimizers that take the step of this one."""
+        return self.optimizers() if self.is_plain else [self.optimizers()[optimizer]]

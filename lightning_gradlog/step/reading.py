@@ -1,0 +1,133 @@
+"""The gradients after a backward, measured before anything can clip them."""
+
+import weakref
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ..diagnosis.evidence import Observation
+from ..model.selection import Selection
+from ..schema import Floats, Mask
+from ..tensors import moments
+from ..tensors.measure import fetch, measure_numbers
+from ..tensors.moments import NONFINITE, SEEN, SQUARES, SUM
+from ..tensors.scaling import loss_scale
+from .loop import Loop
+from .window import Window
+
+
+class Result(NamedTuple):
+    """A reading's numbers, unscaled and merged over shards.
+
+    Attributes:
+        table: The moments of each of `Selection.indices`.
+        scale: The loss scale, if there is a scaler.
+        divisor: What the gradients had to be divided by.
+        overflowed: Unselected parameters with NaN or inf, which make a loss scaler skip the step too.
+    """
+
+    table: Floats
+    scale: float | None
+    divisor: float
+    loss: float | None
+    overflowed: set[int]
+
+
+class Reading:
+    """A measurement of all selected gradients. It starts at once, and only `result` waits for it.
+
+    One reading can serve several optimizers, if they step after the same backward.
+
+    Args:
+        is_full: Take all moments, and not only norms.
+        is_scaled: Whether the gradients still have the loss scale in them.
+
+    Attributes:
+        pending: What has to be fetched. Add to it to have more come in the same transfer.
+        used_by: The optimizers that have stepped since.
+    """
+
+    def __init__(
+        self, loop: Loop, selection: Selection, window: Window, *, is_full: bool, is_scaled: bool
+    ) -> None:
+        self.selection, self.is_full, self._loop, self._is_scaled = selection, is_full, loop, is_scaled
+        self.is_manual = loop.is_manual
+        self.used_by: set[int] = set()
+        inventory, scale = selection.inventory, loss_scale(loop.scaler, loop.device)
+        gradients = inventory.gradients(selection.indices)
+        # Under manual optimization, the user's code can replace them before the step.
+        self._gradients = [g if g is None else weakref.ref(g) for g in gradients] if loop.is_manual else None
+        self._selected = inventory.measure(selection.indices, gradients, norms_only=not is_full)
+        self._has_scale = scale is not None
+        self._numbers = measure_numbers([1.0 if scale is None else scale, *window.losses])
+        count, accumulation = window.loss_count, loop.accumulation()
+        self._loss_factor = (accumulation / count if accumulation else 1) if count else None
+        self.pending = [self._selected, self._numbers]
+
+        parts = selection.by_optimizer if is_full and self._has_scale else ()
+        self._others = sorted({index for part in parts for index in part.others})
+        if self._others:
+            self._rest = inventory.measure(self._others, inventory.gradients(self._others), norms_only=True)
+            self.pending.append(self._rest)
+            if loop.is_manual:  # The user's clipping could hide an overflow from a second look.
+                fetch(self.pending)
+
+    @cached_property
+    @np.errstate(all="ignore")  # A scale that halves for ever ends at zero.
+    def result(self) -> Result:
+        """For a sharded model, this is a collective."""
+        fetch(self.pending)
+        inventory, ranks = self.selection.inventory, self._loop.ranks
+        scale, losses = self._numbers.table[0, SUM], self._numbers.table[1:, SUM]
+        loss = float(losses.sum() / (1 if self._loop.is_plain else scale))
+        divisor = scale if self._is_scaled else 1.0
+        table = inventory.merged(self._selected, ranks, extremes=self.is_full)
+        bad = (
+            inventory.merged(self._rest, ranks, extremes=False)[:, NONFINITE] if self._others else np.empty(0)
+        )
+        return Result(
+            table=table if divisor == 1 else moments.divided(table, divisor),
+            scale=float(scale) if self._has_scale else None,
+            divisor=float(divisor),
+            loss=None if self._loss_factor is None else loss * self._loss_factor,
+            overflowed={index for index, count in zip(self._others, bad, strict=True) if count},
+        )
+
+    def serves(self, optimizer: int) -> bool:
+        """Whether these are the gradients that the optimizer is about to apply, give or take clipping."""
+        if optimizer in self.used_by or optimizer >= len(self.selection.by_optimizer):
+            return False
+        inventory, part = self.selection.inventory, self.selection.by_optimizer[optimizer]
+        if self._gradients is None or inventory.is_sharded:  # Ranks that hold shards must all decide alike.
+            return True
+        then = (self._gradients[row] for row in part.rows)
+        now = inventory.gradients(part.indices)
+        return all((old and old()) is new for old, new in zip(then, now, strict=True))
+
+    def trainable(self, optimizer: int) -> Mask:
+        """Which of the optimizer's selected parameters require a gradient as of now."""
+        tensors, part = self.selection.inventory.tensors, self.selection.by_optimizer[optimizer]
+        return np.array([tensors[index].requires_grad for index in part.indices], dtype=bool)
+
+    def observation(self, optimizer: int, step: int, trainable: Mask) -> Observation:
+        """What the gradients alone tell the rules."""
+        part, result = self.selection.by_optimizer[optimizer], self.result
+        table = result.table[part.rows]
+        nonfinite = table[:, NONFINITE] > 0
+        skipped = result.scale is not None and (
+            bool((nonfinite & part.layers.in_optimizer).any())
+            or not result.overflowed.isdisjoint(part.others)
+        )
+        return Observation(
+            step=step,
+            layers=part.layers,
+            trainable=trainable,
+            has_grad=trainable & (table[:, SEEN] > 0),
+            nonfinite=nonfinite,
+            rms=moments.rms(table),
+            squares=table[:, SQUARES],
+            loss=result.loss,
+            scale=result.scale,
+            skipped=skipped,
+        )

@@ -1,0 +1,110 @@
+"""One optimizer step: the work that was started for it, and the rows and evidence that come of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..diagnosis.evidence import Observation
+from ..schema import SCALARS, Floats, Mask, Records, Rows, Statistics
+from ..tensors import moments
+from ..tensors.measure import Measurement, fetch
+from ..tensors.moments import COUNT, SEEN
+from .parts import TensorPart
+from .reading import Reading
+from .window import Window
+
+
+@dataclass(eq=False)
+class Step:
+    """An optimizer step that is being measured. It holds all that it takes to judge it, now or later.
+
+    Attributes:
+        number: The optimizer steps before this one.
+        trainable: Which of the optimizer's selected parameters required a gradient.
+        is_due: The schedule samples this step. All ranks agree on that.
+        is_recorded: It gets rows, because it is due or because a rule has asked for them.
+        had_backward: The loop has reported the backward that led to it.
+        awaits_update: A signal has more to measure once the optimizer has stepped.
+        rank_means: Scalars that are averaged over ranks in a due step.
+        evidence: Fields for the rules' `Observation`, besides those of the gradients.
+        weight_rms: By index in the inventory, if the weights were measured.
+        update_ratios: By name, the RMS of the update over that of the weight.
+    """
+
+    number: int
+    epoch: int
+    optimizer: int
+    window: Window
+    reading: Reading
+    trainable: Mask
+    is_due: bool
+    is_recorded: bool
+    had_backward: bool
+    awaits_update: bool = False
+
+    rows: list[Rows] = field(default_factory=list)
+    scalars: dict[str, float] = field(default_factory=dict)
+    rank_means: dict[str, float] = field(default_factory=dict)
+    tensor_parts: list[TensorPart] = field(default_factory=list)
+    evidence: dict[str, Any] = field(default_factory=dict)
+    weight_rms: dict[int, float] = field(default_factory=dict)
+    update_ratios: dict[str, float] = field(default_factory=dict)
+    _finishers: list[Callable[[], None]] = field(default_factory=list)
+    _pending: list[Measurement] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.selection = self.reading.selection
+        self.inventory = self.selection.inventory
+        self.part = self.selection.by_optimizer[self.optimizer]
+
+    @property
+    def trainable_indices(self) -> list[int]:
+        return [index for index, is_on in zip(self.part.indices, self.trainable, strict=True) if is_on]
+
+    def when_ready(self, finish: Callable[[], None], *measurements: Measurement) -> None:
+        """Have `finish` called once these have arrived. By then, the model may be a step further."""
+        self._finishers.append(finish)
+        self._pending += measurements
+
+    def finish(self) -> None:
+        """Wait for all that was started, in one transfer, and let each signal turn its part into results."""
+        fetch([*self.reading.pending, *self._pending])
+        finishers, self._finishers, self._pending = self._finishers, [], []
+        for finish in finishers:
+            finish()
+
+    # What follows is for finishers and after them.
+
+    @cached_property
+    def gradients(self) -> Observation:
+        return self.reading.observation(self.optimizer, self.number, self.trainable)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no backward has led to this step, so that it says nothing about the model."""
+        return not (self.had_backward or (self.reading.is_manual and self.gradients.has_grad.any()))
+
+    def observation(self) -> Observation:
+        return replace(self.gradients, **self.evidence)
+
+    def add_statistics(self, kind: str, names: list[str], table: Floats) -> None:
+        """A row for each name, from its moments."""
+        if names:
+            skipped = self.gradients.skipped and kind in ("grad", "update", "output_grad")
+            status = moments.status(table, skipped=skipped).tolist()
+            numel = np.rint(table[:, COUNT]).astype(np.int64).tolist()
+            self.rows.append(Statistics(kind, names, status, numel, moments.statistics(table)))
+
+    def add_parameter_statistics(self, kind: str, indices: Sequence[int], table: Floats) -> None:
+        table = table.copy()
+        for row in np.flatnonzero(table[:, SEEN] == 0).tolist():
+            table[row, COUNT] = self.inventory.numel(indices[row])
+        self.add_statistics(kind, [self.inventory.names[index] for index in indices], table)
+
+    def take_rows(self) -> list[Rows]:
+        """The rows and scalars that have not been taken before."""
+        rows, scalars, self.rows, self.scalars = self.rows, self.scalars, [], {}
+        return [*rows, Records(SCALARS, list(scalars.items()))] if scalars else rows

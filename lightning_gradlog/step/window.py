@@ -1,0 +1,41 @@
+"""What gathers between two optimizer steps."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+from ..tensors import sharding
+from ..tensors.measure import fetch, measure_numbers
+from ..tensors.moments import SUM
+
+_MOST_WAITING = 1024
+
+
+class Window:
+    """The micro-batches of the coming step: their losses and logged scalars, still on their device.
+
+    Attributes:
+        losses: Terms whose sum is that of all the window's losses, of which there are `loss_count`.
+    """
+
+    def __init__(self) -> None:
+        self.scalars: dict[str, Tensor | float] = {}
+        self.forget_losses()
+
+    def forget_losses(self) -> None:
+        self.losses: list[Tensor | float] = []
+        self.loss_count = 0
+
+    def add_loss(self, loss: Tensor | float) -> None:
+        if isinstance(loss, Tensor) and loss.numel() != 1:
+            return
+        self.losses.append(sharding.as_number(loss))
+        self.loss_count += 1
+        if len(self.losses) > _MOST_WAITING:  # A loop whose steps we never see must not fill the memory.
+            fetch([waiting := measure_numbers(self.losses)])
+            self.losses = [sum(waiting.table[:, SUM].tolist())]
+
+    def add_scalars(self, scalars: Mapping[str, Tensor | float]) -> None:
+        for name, value in scalars.items():
+            self.scalars.pop(name, None)  # The latest comes last.
+            self.scalars[name] = sharding.as_number(value)

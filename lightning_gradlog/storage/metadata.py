@@ -1,0 +1,115 @@
+"""A log's JSON file."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypedDict
+
+from ..notices import LogError, warn
+from ..schema import FORMAT_VERSION, PARAMETER_COLUMNS, Check, Finding
+from . import files
+from .files import Location
+
+
+class Segment(TypedDict):
+    """A stretch of training between two starts.
+
+    `before` names the scalars that were logged at step `start` before it, such as validation metrics.
+    """
+
+    id: str
+    start: int
+    before: list[str]
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What a log's JSON file holds, key by key. `Metadata()` stands for a missing file."""
+
+    gradlog_format: int | None = None
+    writer: str | None = None
+    started: float | None = None
+    updated: float | None = None
+    state: str | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    versions: Mapping[str, str] = field(default_factory=dict)
+    findings: Sequence[Finding] = ()
+    checks: Sequence[Check] = ()
+    parameters: Sequence[dict[str, Any]] = ()
+    dropped_rows: int = 0
+    lineage: Sequence[Segment] = ()
+    last_lines: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def exists(self) -> bool:
+        return self.gradlog_format is not None
+
+    @classmethod
+    def from_json(cls, content: Mapping[str, Any]) -> "Metadata":
+        """Raises TypeError, ValueError or KeyError if a value does not have the form that we write."""
+        return cls(**{key: read(content[key]) for key, read in _READERS.items() if key in content})
+
+    def as_json(self) -> dict[str, Any]:
+        content = {key: value for key, value in vars(self).items() if value is not None}
+        return content | {key: [each._asdict() for each in content[key]] for key in ("findings", "checks")}
+
+
+def _tuples(kind: Any, records: Any) -> list[Any]:
+    return [kind(*(record[key] for key in kind._fields)) for record in records]
+
+
+def _dicts(keys: Sequence[str], records: Any) -> list[Any]:
+    if any(set(keys).difference(record) for record in records):
+        raise KeyError(keys)
+    return list(records)
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    **{"gradlog_format": int, "writer": str, "started": float, "updated": float, "state": str},
+    **{"settings": dict, "versions": dict, "dropped_rows": int, "last_lines": dict},
+    "findings": partial(_tuples, Finding),
+    "checks": partial(_tuples, Check),
+    "parameters": partial(_dicts, PARAMETER_COLUMNS),
+    "lineage": partial(_dicts, list(Segment.__annotations__)),
+}
+_DAMAGE = (ValueError, TypeError, KeyError, OverflowError)
+
+
+def read_metadata(location: Location) -> Metadata:
+    """A missing file is no fault, since the CSV alone is a log."""
+    path = location.path(".json")
+    try:
+        metadata = _load(path)
+    except FileNotFoundError:
+        return Metadata()
+    except _DAMAGE:
+        warn(f"{path} is damaged or from another program, so this log has no findings or parameter table.")
+        return Metadata()
+    if (metadata.gradlog_format or 0) > FORMAT_VERSION:
+        raise LogError(
+            f"{path} is in format {metadata.gradlog_format}, and this release reads formats up to "
+            f"{FORMAT_VERSION}. Upgrade lightning-gradlog to open it."
+        )
+    return metadata
+
+
+def peek_metadata(path: str) -> Metadata:
+    """The same without warnings or errors, for callers that can do without the file."""
+    try:
+        return _load(path)
+    except (OSError, *_DAMAGE):
+        return Metadata()
+
+
+def write_metadata(location: Location, metadata: Metadata) -> None:
+    with files.replacing(location.path(".json")) as file:
+        file.write(json.dumps(metadata.as_json(), allow_nan=False).encode())
+
+
+def _load(path: str) -> Metadata:
+    with files.open_binary(path) as file:
+        content = json.load(file)
+    if int(content["gradlog_format"]) > FORMAT_VERSION:  # Only these keys are sure to keep their form.
+        content = {key: content[key] for key in ("gradlog_format", "writer", "started") if key in content}
+    return Metadata.from_json(content)

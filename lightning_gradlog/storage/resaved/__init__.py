@@ -1,0 +1,1 @@
+"""Reading a log's CSV files after a spreadsheet or an editor has saved them."""

@@ -1,0 +1,1 @@
+"""How a live tensor becomes numbers, on any device or shard."""

@@ -1,0 +1,223 @@
+"""From live tensors to moments: start the work on each device, then fetch it all in one transfer."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+from types import ModuleType
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..schema import Floats
+from . import kernel_torch, moments
+from .moments import COUNT, EXTREMES, NONFINITE, SEEN, SQUARES, SUM, ZEROS
+
+# Below this, a norm taken in float32 may have lost squares to underflow.
+_SMALLEST_SAFE_NORM = 1e-15
+_NORM_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Measurement:
+    """The moments of some tensors, a row each. `table` is complete once it has been through `fetch`.
+
+    Attributes:
+        shards: If the tensors are shards, how many make up each whole.
+    """
+
+    def __init__(self, rows: int) -> None:
+        self.table = moments.empty(rows)
+        self.shards: list[int] = []
+        self._on_device: list[tuple[list[int], Sequence[int], Tensor]] = []
+        self._rough: dict[int, Tensor] = {}
+
+    def defer(self, owners: list[int], columns: Sequence[int], records: Tensor) -> None:
+        self._on_device.append((owners, columns, records))
+
+
+def measure(tensors: Sequence[Tensor | None], *, norms_only: bool = False) -> Measurement:
+    """Start reducing tensors of any dtype and layout. None gives a row that has seen nothing.
+
+    With `norms_only`, rely only on `SEEN`, `COUNT`, `SQUARES`, and on whether `NONFINITE` is above 0,
+    and `fetch` before the tensors change, since it may look at some of them again.
+    """
+    result = Measurement(len(tensors))
+    fused = _fused_kernel() if os.environ.get("GRADLOG_KERNEL") != "torch" else None
+    groups: defaultdict[object, dict[int, Tensor]] = defaultdict(dict)
+    counts = [-1] * len(tensors)
+    with torch.no_grad():
+        for row, tensor in enumerate(tensors):
+            if tensor is None:
+                continue
+            if not (is_ordinary := _is_ordinary(tensor)):
+                tensor, implicit_zeros = _stored_values(tensor)
+                is_ordinary = _is_ordinary(tensor)
+                if implicit_zeros:
+                    result.table[row, [COUNT, ZEROS]] = implicit_zeros
+                    result.table[row, EXTREMES] = 0
+            counts[row] = count = tensor.numel()
+            if count:
+                is_fused = fused and is_ordinary and tensor.dtype is torch.float32 and tensor.is_cpu
+                groups[None if is_fused else (tensor.device, tensor.dtype)][row] = tensor
+        for key, group in groups.items():
+            rows, members = list(group), list(group.values())
+            if key is None and fused:
+                for share in fused.reduce(members, norms_only=norms_only):
+                    moments.merge_into(result.table, rows, share)
+            elif norms_only and members[0].dtype in _NORM_DTYPES:
+                _start_norms(result, group)
+            else:
+                owners, records = kernel_torch.reduce(members)
+                result.defer([rows[owner] for owner in owners], kernel_torch.COLUMNS, records)
+    result.table[:, SEEN] = np.greater_equal(counts, 0)
+    result.table[:, COUNT] += np.maximum(counts, 0)
+    _mark_nonfinite(result.table, only_if=norms_only)
+    return result
+
+
+def measure_numbers(numbers: Sequence[Tensor | float]) -> Measurement:
+    """Start fetching one-element tensors. Each value is its row's `SUM`."""
+    result = Measurement(len(numbers))
+    groups: defaultdict[object, dict[int, Tensor]] = defaultdict(dict)
+    with torch.no_grad():
+        for row, number in enumerate(numbers):
+            if isinstance(number, Tensor):
+                groups[number.device, number.dtype][row] = number.reshape(1)
+            else:
+                result.table[row, SUM] = number
+        for group in groups.values():
+            result.defer(list(group), [SUM], _as_float64(torch.stack(list(group.values())).real))
+    return result
+
+
+class Numbers:
+    """Named scalars, which stay on their device unless their values are asked for."""
+
+    def __init__(self, numbers: Mapping[str, Tensor | float]) -> None:
+        self.names = numbers.keys()
+        self._numbers = list(numbers.values())
+        self._measurement: Measurement | None = None
+
+    def start(self) -> Measurement:
+        """For a `fetch` together with other measurements."""
+        self._measurement = self._measurement or measure_numbers(self._numbers)
+        return self._measurement
+
+    def values(self) -> dict[str, float]:
+        fetch([self.start()])
+        return dict(zip(self.names, self.start().table[:, SUM].tolist(), strict=True))
+
+
+def measure_elements(vector: Tensor) -> Measurement:
+    """As `measure_numbers`, for the elements of one vector."""
+    result = Measurement(len(vector))
+    result.defer(list(range(len(vector))), [SUM], _as_float64(vector))
+    return result
+
+
+def fetch(measurements: Iterable[Measurement]) -> None:
+    """Complete these measurements, with one transfer from each device that holds a part of them."""
+    measurements = list(measurements)
+    parts = defaultdict(list)
+    for measurement in measurements:
+        for owners, columns, records in measurement._on_device:
+            parts[records.device].append((measurement.table, owners, columns, records))
+        measurement._on_device = []
+    for waiting in parts.values():
+        with torch.no_grad():
+            host = torch.cat([records.reshape(-1) for *_, records in waiting]).cpu().numpy()
+        for table, owners, columns, records in waiting:
+            values, host = host[: records.numel()], host[records.numel() :]
+            complete = moments.empty(len(owners))
+            complete[:, columns] = values.reshape(len(owners), -1)
+            _mark_nonfinite(complete, only_if=list(columns) == [SQUARES])
+            moments.merge_into(table, owners, complete)
+    for measurement in measurements:
+        _recheck(measurement)
+
+
+def moments_of(tensors: Sequence[Tensor | None]) -> Floats:
+    """Measure and fetch at once."""
+    measurement = measure(tensors)
+    fetch([measurement])
+    return measurement.table
+
+
+@cache
+def _fused_kernel() -> ModuleType | None:
+    try:
+        from . import kernel_numba
+    except ImportError:
+        return None
+    return kernel_numba
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Whether the tensor is real numbers, one after another, at its data pointer."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_complex() or tensor.is_neg())
+        and tensor.is_contiguous()
+        and tensor.data_ptr() != 0
+    )
+
+
+def _stored_values(tensor: Tensor) -> tuple[Tensor, int]:
+    """The tensor's real values in some order, copied only if need be, and how many zeros it leaves out."""
+    implicit_zeros = 0
+    if tensor.is_nested:
+        tensor = tensor.contiguous().values()
+    elif tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.is_mkldnn:
+        tensor = tensor.to_dense()
+    elif tensor.layout is not torch.strided:
+        wide = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+        values = (wide.coalesce() if wide.is_sparse else wide).values()
+        tensor, implicit_zeros = values, tensor.numel() - values.numel()
+    if tensor.is_complex():
+        tensor, implicit_zeros = torch.view_as_real(tensor.resolve_conj()), 2 * implicit_zeros
+    # In the order of memory, a channels_last or transposed tensor is contiguous.
+    by_stride = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
+    return tensor.resolve_neg().permute(by_stride), implicit_zeros
+
+
+def _start_norms(result: Measurement, group: dict[int, Tensor]) -> None:
+    if next(iter(group.values())).is_cuda:
+        norms = torch._foreach_norm(list(group.values()), 2, dtype=torch.float64)
+        result.defer(list(group), [SQUARES], torch.stack(norms).square_())
+        return
+    # Elsewhere a wider dtype would copy each tensor whole, so `_recheck` looks again at doubtful norms.
+    result._rough |= group
+    if large := {row: tensor.view(-1) for row, tensor in group.items() if _suits_blas(tensor)}:
+        result.defer(list(large), [SQUARES], _as_float64(torch.stack([t.dot(t) for t in large.values()])))
+    if small := {row: tensor for row, tensor in group.items() if row not in large}:
+        norms = torch._foreach_norm(list(small.values()), 2)
+        result.defer(list(small), [SQUARES], _as_float64(torch.stack(norms)).square_())
+
+
+def _suits_blas(tensor: Tensor) -> bool:
+    """A dot product is faster than a norm and uses all threads, but takes a call for each tensor."""
+    return tensor.numel() >= 1 << 17 and tensor.dtype is torch.float32 and tensor.is_contiguous()
+
+
+def _recheck(measurement: Measurement) -> None:
+    rough, measurement._rough = measurement._rough, {}
+    if rough:
+        squares = measurement.table[:, SQUARES]
+        doubtful = np.flatnonzero((squares < _SMALLEST_SAFE_NORM**2) | (squares == np.inf))
+        if rows := [row for row in doubtful.tolist() if row in rough]:
+            exact = moments_of([rough[row] for row in rows])
+            measurement.table[rows, SQUARES] = exact[:, SQUARES]
+            measurement.table[rows, NONFINITE] = exact[:, NONFINITE]
+
+
+def _mark_nonfinite(table: Floats, *, only_if: bool) -> None:
+    if only_if:
+        table[:, NONFINITE] += ~np.isfinite(table[:, SQUARES])
+
+
+def _as_float64(tensor: Tensor) -> Tensor:
+    return tensor.to(kernel_torch.float64_device(tensor.device)).to(torch.float64)

@@ -1,0 +1,118 @@
+"""Merging moments over processes.
+
+Whether a collective runs never depends on what one rank has seen: only on the step, the options and
+the results of earlier collectives. That is why no rank can be left waiting.
+"""
+
+from collections.abc import Hashable, Mapping
+from itertools import chain
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ..schema import Floats
+from . import moments, sharding
+from .moments import EXTREMES, SUMS
+
+T = TypeVar("T")
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Ranks:
+    """The processes that train one model. `merge` and `reduce` are for when there are several.
+
+    Args:
+        together: Whether all ranks of the default process group take part.
+        device: Where this rank's collectives need their tensors.
+        same_batch: The process group of the tensor-parallel ranks that share this rank's batch.
+    """
+
+    def __init__(self, together: bool, device: torch.device, same_batch: Any = None) -> None:
+        self.size = dist.get_world_size() if together else 1
+        self.rank = dist.get_rank() if together else 0
+        self._device = torch.device("cpu") if self.size == 1 or "gloo" in dist.get_backend() else device
+        self._same_batch = same_batch
+        self.per_batch: int = same_batch.size() if same_batch else 1
+        self.rank_in_batch: int = same_batch.rank() if same_batch else 0
+
+    @classmethod
+    def of_model(cls, model: nn.Module) -> "Ranks":
+        """For a model that no Trainer runs."""
+        together = dist.is_available() and dist.is_initialized() and sharding.is_parallel(model)
+        device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+        if (
+            together and device.type == "cpu" and "nccl" in dist.get_backend()
+        ):  # The parameters are offloaded.
+            device = torch.device("cuda")
+        return cls(together, device, sharding.tensor_parallel_group(model) if together else None)
+
+    @property
+    def batches(self) -> int:
+        """The degree of data parallelism."""
+        return self.size // self.per_batch
+
+    def merge(self, table: Floats, copies: Floats | float = 1.0, *, extremes: bool = True) -> Floats:
+        """Merge each row over ranks, counting once the elements that `copies` ranks hold alike."""
+        merged = table.copy()
+        merged[:, SUMS] = self.reduce(table[:, SUMS] / np.reshape(copies, (-1, 1)), dist.ReduceOp.SUM)
+        if extremes:
+            merged[:, EXTREMES] = self.reduce(table[:, EXTREMES], dist.ReduceOp.MAX)
+        return merged
+
+    def reduce(self, values: Floats, operation: Any) -> Floats:
+        tensor = torch.tensor(values, dtype=torch.float64, device=self._device)
+        dist.all_reduce(tensor, operation)
+        return tensor.cpu().numpy()
+
+    def alike_in_batch(self, table: Floats) -> "np.ndarray[Any, np.dtype[np.bool_]]":
+        """For each row, whether all ranks that share this batch have the same moments."""
+        mine = torch.tensor(table, dtype=torch.float64, device=self._device)
+        everyone = [torch.empty_like(mine) for _ in range(self.per_batch)]
+        dist.all_gather(everyone, mine, group=self._same_batch)
+        tables = torch.stack(everyone).cpu().numpy()
+        return np.asarray(np.isclose(tables, tables[0], rtol=1e-9, atol=0, equal_nan=True).all(axis=(0, 2)))
+
+    def from_all(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def to_first(self, value: T) -> list[T]:
+        """Every rank's value on rank 0; nothing on the others."""
+        values = [value] * self.size if self.rank == 0 else None
+        if self.size > 1:
+            dist.gather_object(value, values, dst=0)
+        return values or []
+
+    def from_first(self, value: T) -> T:
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, src=0)
+        return values[0]
+
+
+class SharedKeys(Generic[Key]):
+    """A common order for records that not every rank has, such as those of a module that one rank skips."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._rows: dict[Key, int] = {}
+
+    def table(self, records: Mapping[Key, Floats]) -> tuple[list[Key], Floats]:
+        """The keys that any rank has had so far, in the same order on all, and this rank's records."""
+        ranks = self._ranks
+        # Nearly all keys are rank 0's too. Only the rest is gathered, at a cost that grows with the ranks.
+        for exchange in (ranks.from_first, lambda new: list(chain(*ranks.from_all(new)))):
+            new = [key for key in records if key not in self._rows]
+            if not ranks.reduce(np.array([len(new)], dtype=np.float64), dist.ReduceOp.MAX)[0]:
+                break
+            for key in exchange(new):
+                self._rows.setdefault(key, len(self._rows))
+        table = moments.empty(len(self._rows))
+        for key, record in records.items():
+            table[self._rows[key]] = record
+        return list(self._rows), table

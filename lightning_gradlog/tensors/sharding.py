@@ -1,0 +1,160 @@
+"""How a tensor is spread over ranks: as a DTensor, as a flat FSDP shard, or not at all."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Spread(NamedTuple):
+    """Which part of a tensor this rank holds: shard `number` of `shards`. Others may hold the same one."""
+
+    shards: int = 1
+    number: int = 0
+
+
+class FlatShard(NamedTuple):
+    """What the flat shards of `FullyShardedDataParallel` no longer tell about a parameter."""
+
+    shape: torch.Size
+    spread: Spread
+
+
+def _loaded(module: str, name: str) -> Any:
+    """A class from a module that is slow to import. If nobody has imported it, it has no instances."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def is_dtensor(tensor: Tensor | None) -> bool:
+    return type(tensor) is not Tensor and isinstance(tensor, _loaded("torch.distributed.tensor", "DTensor"))
+
+
+def spread_of(tensor: Any) -> Spread:
+    shards, index = 1, 0
+    if is_dtensor(tensor):
+        mesh = tensor.device_mesh
+        for dim, placement in enumerate(tensor.placements):
+            if not (placement.is_replicate() or placement.is_partial()):
+                shards, index = shards * mesh.size(dim), index * mesh.size(dim) + mesh.get_local_rank(dim)
+    return Spread(shards, index)
+
+
+def weight_of_term(tensor: Any) -> float:
+    """What each rank must add to its term of a Partial DTensor, so that 1 is added to the whole."""
+    placements = tensor.placements if is_dtensor(tensor) else ()
+    sums = [dim for dim, placement in enumerate(placements) if placement.is_partial("sum")]
+    return 1 / prod(tensor.device_mesh.size(dim) for dim in sums)
+
+
+def local_parts(tensors: Sequence[Any]) -> list[Any]:
+    """This rank's part of each tensor.
+
+    A Partial DTensor holds only terms of a sum, which have no statistics of their own. Those are summed
+    first, in one collective for all that have the same placements.
+    """
+    parts = list(tensors)
+    partial = defaultdict(list)
+    for row, tensor in enumerate(tensors):
+        if is_dtensor(tensor):
+            parts[row] = _awaited(own_part(tensor))
+            if any(placement.is_partial() for placement in tensor.placements):
+                sums = tuple(placement if placement.is_partial() else None for placement in tensor.placements)
+                partial[tensor.device_mesh, sums, tensor.dtype].append(row)
+        elif type(tensor) is not Tensor:
+            parts[row] = _awaited(tensor)
+    for (mesh, sums, _), rows in partial.items():
+        from torch.distributed.tensor import DTensor, Replicate
+
+        flat = torch.cat([parts[row].reshape(-1) for row in rows])
+        terms = DTensor.from_local(
+            flat, mesh, [placement or Replicate() for placement in sums], run_check=False
+        )
+        for row, total in zip(rows, terms.full_tensor().split([parts[r].numel() for r in rows]), strict=True):
+            parts[row] = total.view(parts[row].shape)
+    return parts
+
+
+def _awaited(tensor: Any) -> Any:
+    """The result of a collective that may still be under way."""
+    pending = _loaded("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+    return tensor.wait() if isinstance(tensor, pending) else tensor
+
+
+def is_parallel(model: nn.Module) -> bool:
+    """Whether the model is one that all ranks train together."""
+    wrappers = (nn.parallel.DistributedDataParallel, _fsdp1_class())
+    return any(isinstance(m, wrappers) for m in model.modules()) or any(map(is_dtensor, model.parameters()))
+
+
+def joins_uneven_inputs(model: nn.Module) -> bool:
+    return bool(getattr(vars(model).get("_join_config"), "enable", False))
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward without a backward, FSDP2 leaves gathered stand-ins in place of its parameters."""
+    for module in model.modules():
+        if isinstance(module, _loaded("torch.distributed.fsdp", "FSDPModule")):
+            module.reshard()
+
+
+def flat_shards(model: nn.Module) -> dict[int, FlatShard]:
+    """By the `id` of each parameter that `FullyShardedDataParallel` has flattened."""
+    found: dict[int, FlatShard] = {}
+    wrappers: list[Any] = [module for module in model.modules() if isinstance(module, _fsdp1_class())]
+    for wrapper in wrappers:
+        # FSDP has no public way to ask for the original shapes without gathering the parameters.
+        if (flat := wrapper._flat_param) is None:
+            continue
+        if flat._params is None:
+            raise ValueError(
+                "FSDP with use_orig_params=False fuses the layers into one flat parameter, so there are no "
+                "layers to log. Pass use_orig_params=True."
+            )
+        group = wrapper.process_group
+        spread = (
+            Spread() if wrapper.sharding_strategy.name == "NO_SHARD" else Spread(group.size(), group.rank())
+        )
+        found |= {
+            id(p): FlatShard(shape, spread) for p, shape in zip(flat._params, flat._shapes, strict=True)
+        }
+    return found
+
+
+def tensor_parallel_group(model: nn.Module) -> Any:
+    """The process group of the ranks that work on the same batch, or None if this rank has its own."""
+    has_fsdp = any(isinstance(m, _loaded("torch.distributed.fsdp", "FSDPModule")) for m in model.modules())
+    tensors: list[Any] = [parameter for parameter in model.parameters() if is_dtensor(parameter)]
+    for mesh in dict.fromkeys(tensor.device_mesh for tensor in tensors):
+        named = [
+            dim for dim, name in enumerate(mesh.mesh_dim_names or ()) if name in ("tensor_parallel", "tp")
+        ]
+        if (named or not has_fsdp) and mesh.size(dim := named[0] if named else mesh.ndim - 1) > 1:
+            return mesh.get_group(dim)
+    return None
+
+
+def own_part(tensor: Any) -> Any:
+    """What this rank holds, with no collective."""
+    return tensor.detach().to_local() if is_dtensor(tensor) else tensor
+
+
+def as_number(value: Tensor | float) -> Tensor | float:
+    """A scalar without its graph, and complete on this rank."""
+    return local_parts([value.detach()])[0] if isinstance(value, Tensor) else value
+
+
+def local_numel(tensor: Tensor) -> int:
+    return numel([own_part(tensor).numel()], tensor.dtype)
+
+
+def numel(shape: Sequence[int], dtype: torch.dtype) -> int:
+    """The number of real values."""
+    return prod(shape) * (2 if dtype.is_complex else 1)
+
+
+def _fsdp1_class() -> Any:
+    return _loaded("torch.distributed.fsdp", "FullyShardedDataParallel")

@@ -1,0 +1,97 @@
+"""The ways of extending the library that docs/architecture.md shows, and the judging of a step."""
+
+import csv
+import re
+from pathlib import Path
+
+import fsspec
+import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lightning_gradlog import GradlogWarning, read, schema
+from lightning_gradlog.diagnosis.diagnosis import RULES
+from lightning_gradlog.recording.session import Session
+from lightning_gradlog.signals import SIGNALS
+from tests.diagnosis.test_guard import twice_sick
+from tests.reference import plain_loop, singly, statistics
+from tests.training import ROOT, At, Module, batches, fit, mlp, monitor
+
+DATA = batches(1) * 6
+
+
+@pytest.fixture
+def extension():
+    """The code of the architecture page, registered as it says."""
+    page, names = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8"), {}
+    for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(code, names)
+    entries = [(schema.TABLES, names["PEAKS"]), (SIGNALS, names["Peaks"]), (RULES, names["NegativeLoss"])]
+    for registry, entry in entries:
+        registry.append(entry)
+    yield names["PEAKS"]
+    for registry, entry in entries:
+        registry.remove(entry)
+
+
+def assert_peaks(run, table, steps):
+    weights = plain_loop(mlp(), singly(DATA))["weight"]
+    rows = run._contents.table(table)
+    wanted = [(step, name) for step in range(steps) for name in weights[step]]
+    assert list(zip(rows["global_step"], rows["layer"], strict=True)) == wanted
+    assert rows["peak"].tolist() == pytest.approx([statistics(weights[s][n])["max"] for s, n in wanted])
+
+
+@pytest.mark.parametrize("folder", ["log", "memory://seams/log"])
+def test_a_new_table_survives_a_crash_and_a_resume_also_in_a_remote_folder(extension, folder):
+    saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, every_n_train_steps=2)
+    with pytest.raises(ZeroDivisionError):
+        fit(Module(), DATA, monitor(dirpath=folder), saver, At(5, lambda _: 1 / 0), enable_checkpointing=True)
+    assert_peaks(read(folder), extension, 5)
+    fit(Module(), DATA, monitor(dirpath=folder), ckpt_path="saved/step=2.ckpt")
+    assert_peaks(read(folder), extension, 6)
+    with fsspec.open(f"{folder}/gradients.peaks.superseded.csv", "r") as file:
+        assert {row["global_step"] for row in csv.DictReader(file)} == {"2", "3", "4"}
+
+
+def test_a_new_table_is_read_after_a_spreadsheet_has_saved_it_and_without_a_torn_line(extension):
+    fit(Module(), DATA, monitor())
+    path = Path("log/gradients.peaks.csv")
+    written = path.read_text()
+    path.write_text(written + "6,0,net.fc1.weight,0.")
+    assert_peaks(read("log"), extension, 6)
+    path.write_text(re.sub(r"(\d)\.(\d)", r"\1,\2", written.replace(",", ";")), "utf-16", newline="\r\n")
+    assert_peaks(read("log"), extension, 6)
+
+
+def test_a_log_from_before_a_new_table_has_it_empty(extension):
+    run = read(ROOT / "tests" / "fixtures" / "format-1")
+    assert (len(run.frame), len(run._contents.table(extension))) == (78, 0)
+
+
+def test_a_new_rule_warns_and_is_kept_in_the_log(extension):
+    with pytest.warns(GradlogWarning, match=r"\[negative_loss\] The loss is -"):
+        fit(Module(loss=lambda net, batch: -net(batch[0]).square().mean()), DATA, monitor())
+    assert read("log").findings["rule"].tolist() == ["negative_loss"]
+
+
+@pytest.mark.filterwarnings("ignore::lightning_gradlog.GradlogWarning")
+def test_steps_that_are_judged_long_after_they_were_measured_give_the_same_log(monkeypatch):
+    def train(name):
+        watcher = monitor(track=("grad", "weight", "input", "output_grad"), every_n_steps=7, name=name)
+        return fit(twice_sick(), batches(25), watcher)
+
+    at_once, waiting, judge, close = train("at-once"), [], Session._judge, Session.close
+
+    def judge_all_and_close(session, failed):
+        for step in waiting:
+            judge(session, step)
+        close(session, failed=failed)
+
+    monkeypatch.setattr(Session, "_judge", lambda _, step: waiting.append(step))
+    monkeypatch.setattr(Session, "after_step", lambda _: None)
+    monkeypatch.setattr(Session, "close", judge_all_and_close)
+    late = train("late")
+    assert len(waiting) == 25
+    assert at_once.findings["rule"].tolist() == ["no_grad", "vanishing"]
+    for table in ("frame", "scalars", "findings", "parameters"):
+        assert getattr(late, table).equals(getattr(at_once, table))
