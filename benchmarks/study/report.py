@@ -4,7 +4,7 @@ from collections import Counter
 
 from .trials import FALSE_ALARM, MISSED, NOT_APPLICABLE, RIGHT
 
-MODEL_ROW = "{:34}{:16}{:20}{:14}{:6}{}"
+MODEL_ROW = "{:44}{:15}{:21}{:14}{:6}{}"
 FAULT_ROW = "{:26}{:10}{:8}{}"
 
 
@@ -13,7 +13,7 @@ def print_header():
 
 
 def print_skipped(model):
-    print(f"{model.name:34}skipped: cannot find {', '.join(model.missing)}")
+    print(f"{model.name:44}skipped: cannot find {', '.join(model.missing)}")
 
 
 def print_model(healthy, faulty, seconds, messages):

@@ -38,7 +38,7 @@ def fit(auto_class, task, model_type, sizes, rate, callbacks, seed):
     if model_type == "siglip":  # Its config has no say in these, and from zero it stays at chance.
         net.logit_scale.detach().fill_(math.log(10))
         net.logit_bias.detach().fill_(-math.log(tasks.BATCH))
-    fit_network(net, rate, task, STEPS, callbacks)
+    fit_network(net, task, STEPS, callbacks, lr=rate, foreach=True)
 
 
 def architecture(auto_class, task, model_type, sizes, *, rate=2e-3, **more_sizes):
@@ -72,7 +72,7 @@ ARCHITECTURES = [
     decoder("mamba", STACK | WORDS, state_size=4),
     decoder("mamba2", STACK | WORDS, state_size=4, num_heads=4, head_dim=16, n_groups=1, chunk_size=8),
     classifier("bert", TEXT, rate=1e-3),
-    masked("roberta", TEXT),
+    classifier("roberta", TEXT, rate=1e-3),
     masked("albert", TEXT, embedding_size=WIDTH // 2),
     classifier("distilbert", TEXT, hidden_dim=2 * WIDTH, rate=1e-3),
     classifier("electra", TEXT, embedding_size=WIDTH // 2, rate=1e-3),

@@ -40,18 +40,18 @@ class Model:
 class Learner(LightningModule):
     """Trains a network from `transformers` on the loss that it works out itself."""
 
-    def __init__(self, net, rate):
+    def __init__(self, net, **adamw):
         super().__init__()
-        self.net, self.rate = net.train(), rate
+        self.net, self.adamw = net.train(), adamw
 
     def training_step(self, batch, batch_idx):
         return self.net(**batch).loss
 
     def configure_optimizers(self):
-        return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], self.rate, foreach=True)
+        return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], **self.adamw)
 
 
-def fit_network(net, rate, make_batch, steps, callbacks):
+def fit_network(net, make_batch, steps, callbacks, **adamw):
     batches = [make_batch() for _ in range(steps)]
     loader = torch.utils.data.DataLoader(batches, batch_size=None)
-    Trainer(callbacks=callbacks, max_epochs=1, **PLAIN_TRAINER).fit(Learner(net, rate), loader)
+    Trainer(callbacks=callbacks, max_epochs=1, **PLAIN_TRAINER).fit(Learner(net, **adamw), loader)

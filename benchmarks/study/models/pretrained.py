@@ -36,7 +36,7 @@ def sentiment():
 
 
 def next_word():
-    batch = reviews(DISTIL_GPT2, torch.randint(2, (4,)))
+    batch = reviews(DISTIL_GPT2, torch.randint(2, (2,)))
     return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
 
 
@@ -44,7 +44,7 @@ def fit_whole(callbacks, seed):
     from transformers import AutoModelForSequenceClassification
 
     net = AutoModelForSequenceClassification.from_pretrained(MINI_LM, num_labels=2)
-    fit_network(net, 5e-5, sentiment, STEPS, callbacks)
+    fit_network(net, sentiment, STEPS, callbacks, lr=5e-5, fused=True)
 
 
 def fit_lora(callbacks, seed):
@@ -53,7 +53,7 @@ def fit_lora(callbacks, seed):
 
     lora = LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
     net = get_peft_model(AutoModelForCausalLM.from_pretrained(DISTIL_GPT2), lora)
-    fit_network(net, 1e-3, next_word, STEPS, callbacks)
+    fit_network(net, next_word, STEPS, callbacks, lr=1e-3)
 
 
 FINE_TUNES = [
