@@ -22,6 +22,14 @@ def my_loss_is_nan():
         print(textwrap.fill(f"NonFiniteError: {error}", 100))
 
 
+def which_layer_made_the_nan():
+    net = mlp()
+    net[4] = Logarithm()
+    monitor = GradientMonitor(dirpath="runs/log")
+    train(net, monitor)
+    print_findings(monitor.run)
+
+
 def my_model_does_not_learn():
     monitor = GradientMonitor("weight", dirpath="runs/sigmoid")
     train(mlp(depth=6, activation=nn.Sigmoid), monitor)
@@ -44,7 +52,7 @@ def does_the_gradient_reach_every_layer():
 def are_my_relus_dead():
     net = mlp()
     nn.init.constant_(net[3].bias[3:], -5)  # Silences all but three units of the ReLU after it.
-    monitor = GradientMonitor(track=("grad", "output"), dirpath="runs/dead")
+    monitor = GradientMonitor(dirpath="runs/dead")
     train(net, monitor)
     print_findings(monitor.run)
 
@@ -62,6 +70,18 @@ def where_do_two_runs_differ():
         torch.manual_seed(0)
         train(mlp(), GradientMonitor("weight", dirpath=f"runs/{name}"), lr=lr)
     gradlog(["compare", "runs/a", "runs/b"])
+
+
+def the_finding_is_true_but_i_know():
+    net = mlp()
+    net[1].unused = nn.Linear(64, 64)
+    train(net, GradientMonitor("1.*weight", ignore="no_grad:net.1.unused", dirpath="runs/known"))
+    gradlog(["show", "runs/known"])
+
+
+class Logarithm(nn.Module):
+    def forward(self, x):
+        return torch.log(x + 1)  # NaN once a value falls below -1.
 
 
 class SlowFirstLayer(Classifier):
@@ -89,12 +109,14 @@ def print_findings(run):
 
 QUESTIONS = {
     "My loss is NaN": my_loss_is_nan,
+    "Which layer made the NaN?": which_layer_made_the_nan,
     "My model does not learn": my_model_does_not_learn,
     "Which layers learn?": which_layers_learn,
     "Does the gradient reach every layer?": does_the_gradient_reach_every_layer,
     "Are my ReLUs dead?": are_my_relus_dead,
     "My loss jumps": my_loss_jumps,
     "Where do two runs differ?": where_do_two_runs_differ,
+    "The finding is true, but I know": the_finding_is_true_but_i_know,
 }
 
 if __name__ == "__main__":

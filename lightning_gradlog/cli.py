@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 from tqdm import tqdm
@@ -49,6 +50,8 @@ def _show(options: argparse.Namespace) -> int:
     say(show.as_json(log) if options.json else show.as_text(log))
     if options.check and not verdict.was_checked(log):
         warn("This log records no checks, so --check has nothing to judge.")
+    elif options.check and log.metadata.state == "failed" and not verdict.is_alarming(log):
+        warn("This run or its recording ended early, so --check judges only the steps before that.")
     return _FOUND if options.check and verdict.is_alarming(log) else 0
 
 
@@ -109,6 +112,8 @@ def _compare(options: argparse.Namespace) -> None:
 
 def _open(path: str, filters: argparse.Namespace | None) -> "LogContents":
     from .analysis.filters import narrowed
+    from .diagnosis.ignore import ignoring, parse_ignore
+    from .diagnosis.rules import RULES
     from .storage.files import is_remote, normalize
     from .storage.reader import locate, open_log
 
@@ -119,7 +124,12 @@ def _open(path: str, filters: argparse.Namespace | None) -> "LogContents":
         if isinstance(error, _MISTAKES) or not is_remote(path):
             raise
         raise OSError(f"Cannot read {path}: {error}. Check the address and your credentials.") from error
-    return narrowed(log, filters.include, filters.exclude, filters.kind, filters.steps) if filters else log
+    if filters is None:
+        return log
+    # A log from a later release may have rules that this one does not know.
+    rules = {rule.id for rule in RULES} | {finding.rule for finding in log.metadata.findings}
+    log = replace(log, metadata=ignoring(log.metadata, parse_ignore(filters.ignore, rules, "--ignore")))
+    return narrowed(log, filters.include, filters.exclude, filters.kind, filters.steps)
 
 
 @contextmanager
@@ -198,10 +208,13 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_filters(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("filters (the first three may be repeated)")
+    group = parser.add_argument_group("filters (all but --steps may be repeated)")
     group.add_argument("--include", action="append", default=[], metavar="PATTERN", help="only these names")
     group.add_argument("--exclude", action="append", default=[], metavar="PATTERN", help="not these names")
     group.add_argument("--kind", action="append", default=[], help="only this kind, such as grad or output")
+    group.add_argument(
+        "--ignore", action="append", default=[], metavar="RULE[:PATTERN]", help="accept these findings"
+    )
     group.add_argument(
         "--steps", type=_steps, metavar="FIRST:LAST", help="such as 100:500, 100:, :500 or 100"
     )

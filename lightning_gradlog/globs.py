@@ -34,7 +34,7 @@ def matchers(pattern: TextPattern, *, below: bool = True) -> list[Matcher]:
     glob = re.compile(translate(str(pattern)))
 
     def from_start(name: str) -> bool:
-        return any(part == pattern or glob.match(part) for part in (_heads(name) if below else [name]))
+        return any(part == pattern or glob.match(part) for part in (heads(name) if below else [name]))
 
     def after_a_dot(name: str) -> bool:
         return any(from_start(name[dot.end() :]) for dot in re.finditer(r"\.", name))
@@ -61,7 +61,8 @@ def common_prefix(names: Iterable[str]) -> str:
     return "".join(shared)
 
 
-def _heads(name: str) -> Iterator[str]:
+def heads(name: str) -> Iterator[str]:
+    """The name, and those of the modules above it."""
     yield name
     for cut in re.finditer(r"[.\[]", name):
         yield name[: cut.start()]

@@ -7,6 +7,8 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any
 
+from .diagnosis.ignore import parse_ignore
+from .diagnosis.rules import RULES
 from .model.inventory import Inventory
 from .model.patterns import Pattern, describe, parse_patterns
 from .model.selection import Selection
@@ -32,6 +34,7 @@ class Options:
     on_nonfinite: str
     save_tensors: tuple[Pattern, ...]
     verbose: bool
+    ignore: tuple[str, ...] = ()
 
     @classmethod
     def checked(cls, given: Mapping[str, Any]) -> "Options":
@@ -51,6 +54,7 @@ class Options:
             on_nonfinite=check_choice("on_nonfinite", given["on_nonfinite"], ("warn", "raise")),
             save_tensors=parse_patterns("save_tensors", given["save_tensors"]),
             verbose=check_flag("verbose", given["verbose"]),
+            ignore=parse_ignore(given["ignore"], [rule.id for rule in RULES]),
         )
 
     def tracks(self, *kinds: str) -> bool:

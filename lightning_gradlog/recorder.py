@@ -69,6 +69,7 @@ class GradientRecorder(FrontEnd):
         excel: bool = True,
         guard: bool = True,
         on_nonfinite: str = "warn",
+        ignore: str | Sequence[str] = (),
         save_tensors: Patterns = (),
         verbose: bool = False,
     ) -> None:
@@ -164,7 +165,7 @@ class GradientRecorder(FrontEnd):
             self.close()
         else:
             self._is_closed = True
-            self._abandon()
+            self._end_by(error)
 
     @with_session
     def _step(self, session: Session, numbers: dict[str, Tensor | float], epoch: int) -> None:
@@ -185,11 +186,11 @@ class GradientRecorder(FrontEnd):
         if self._optimizers_done == len(self._optimizers):
             self._after_step()
 
-    def _end(self, *, failed: bool) -> None:
+    def _end(self, *, failed: bool, stopped_by: str | None = None) -> None:
         for handle in self._hooks:
             handle.remove()
         try:
-            super()._end(failed=failed)
+            super()._end(failed=failed, stopped_by=stopped_by)
         finally:
             _open[:] = [each for each in _open if each is not self]
             if not _open:

@@ -1,6 +1,7 @@
 """`read`, and the `Run` that it returns: the public face of a log."""
 
 import os
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from .analysis.order import in_model_order, in_scalar_order
 from .analysis.parameters import parameter_frame
 from .globs import TextPatterns
 from .notices import import_extra, listed
-from .schema import KINDS, ROWS, SCALARS, STATS, TABLES, Finding
+from .schema import FINDING_COLUMNS, KINDS, ROWS, SCALARS, STATS, TABLES, Check, Finding
 from .storage import files
 from .storage.contents import LogContents
 from .storage.files import Location
@@ -109,9 +110,23 @@ class Run:
 
     @cached_property
     def findings(self) -> pd.DataFrame:
-        """What is wrong with the training, gravest first. Empty if the JSON file is missing."""
-        findings = pd.DataFrame(list(self._contents.metadata.findings), columns=list(Finding._fields))
+        """What is wrong with the training, gravest first. Findings that are ignored are left out."""
+        findings = pd.DataFrame(list(self._contents.metadata.findings), columns=list(Finding._fields))[
+            list(FINDING_COLUMNS)
+        ]
         return findings.astype({"first_step": "int64"})
+
+    @property
+    def checks(self) -> pd.DataFrame:
+        """A row per rule: whether it `ran`, and if not, the `reason`."""
+        return pd.DataFrame(list(self._contents.metadata.checks), columns=list(Check._fields)).astype(
+            {"ran": bool}
+        )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The options that the run was recorded with. Empty if the JSON file is missing."""
+        return deepcopy(dict(self._contents.metadata.settings))
 
     def tensor(self, name: str, step: int | None = None, kind: str = "grad") -> Any:
         """A whole tensor kept by `save_tensors`, by default at the last step with one. Imports torch."""

@@ -19,6 +19,7 @@ KINDS = PARAMETER_KINDS + MODULE_KINDS
 STATS = ("mean", "std", "rms", "norm", "abs_mean", "abs_max", "min", "max", "zero_frac", "nonfinite")
 DEFAULT_STATS = ("rms", "mean", "norm")
 STATUSES = ("ok", "zero", "nonfinite", "overflow", "no_grad")
+FINDING_COLUMNS = ("rule", "severity", "name", "first_step", "message")
 OWN_SCALARS = ("loss", "lr", "grad_norm", "loss_scale")
 PARAMETER_COLUMNS = (
     "name",
@@ -40,13 +41,18 @@ Mask = NDArray[np.bool_]
 
 
 class Finding(NamedTuple):
-    """Something that a rule has found wrong with a training."""
+    """Something that a rule has found wrong. `names` is all that it is about, if that is more than `name`."""
 
     rule: str
     severity: str
     name: str
     first_step: int
     message: str
+    names: Sequence[str] = ()
+
+    @property
+    def subjects(self) -> Sequence[str]:
+        return self.names or [self.name]
 
 
 class Check(NamedTuple):

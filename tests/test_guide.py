@@ -38,7 +38,7 @@ def test_the_guide_and_the_script_have_the_same_questions(questions):
     assert list(QUOTED) == list(questions)
 
 
-@pytest.mark.filterwarnings("ignore:.(vanishing|dead_units)")
+@pytest.mark.filterwarnings("ignore:.(vanishing|dead_units|nonfinite|stuck_weights)")
 @pytest.mark.parametrize("question", QUOTED)
 def test_the_guide_quotes_what_the_script_prints(question, questions, capsys):
     torch.manual_seed(0)

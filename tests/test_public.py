@@ -14,7 +14,8 @@ from tests.training import Module, batches, fit, monitor
 
 OPTIONS = (
     "exclude=(), track=('grad',), stats=('rms', 'mean', 'norm'), flush_every_n_steps=100, dirpath=None, "
-    "name='gradients', excel=True, guard=True, on_nonfinite='warn', save_tensors=(), verbose=False"
+    "name='gradients', excel=True, guard=True, on_nonfinite='warn', save_tensors=(), verbose=False, "
+    "ignore=()"
 )
 SIGNATURES = {
     "GradientMonitor": f"include='*', *, every_n_steps=None, log_to_logger=False, {OPTIONS}",
@@ -34,7 +35,7 @@ SIGNATURES = {
     "read": "path",
     "watch": "name, tensor",
 }
-FILTERS = "--help --include --exclude --kind --steps"
+FILTERS = "--help --include --exclude --kind --steps --ignore"
 FLAGS = {
     "": "--help --version",
     "show": f"{FILTERS} --json --check",
@@ -92,7 +93,7 @@ def test_the_tables_of_a_run_and_the_json_keys_of_show(capsys):
     capsys.readouterr()
     assert main(["show", run.path, "--json"]) == 0
     shown = json.loads(capsys.readouterr().out)
-    assert " ".join(shown) == "path state steps last_step dropped_rows findings checks layers"
+    assert " ".join(shown) == "path state steps last_step dropped_rows findings ignored checks layers"
     assert " ".join(shown["findings"][0]) == finding
     assert " ".join(shown["checks"][0]) == "rule ran reason"
     assert " ".join(shown["layers"][0]) == "kind name status first median last largest update_ratio findings"

@@ -55,7 +55,7 @@ def all_zero():
 
 
 SICK = {
-    "NaN in a batch": Training(lambda: Classifier(mlp()), ("nonfinite", "net.4"), spoil=nan_pixel),
+    "NaN in a batch": Training(lambda: Classifier(mlp()), ("nonfinite", ""), spoil=nan_pixel),
     "diverging learning rate": Training(
         lambda: Classifier(mlp(2, nn.LeakyReLU), sgd(0.5), squared_error), ("nonfinite", "net")
     ),
@@ -65,7 +65,7 @@ SICK = {
     "persistent float16 overflow": Training(
         lambda: with_operation(lambda x: (x * 100).exp()), ("nonfinite", "net"), steps=100, options=float16
     ),
-    "detach": Training(lambda: with_operation(torch.detach), ("no_grad", "net.0")),
+    "detach": Training(lambda: with_operation(torch.detach), ("no_grad", "net.2")),
     "layer left out of the optimizer": Training(first_layer_left_out, ("not_in_optimizer", "net.0")),
     "no zero_grad, automatic": Training(lambda: NeverCleared(mlp()), ("stale_grad", "net")),
     "no zero_grad, manual": Training(lambda: Manual(mlp(), clears=False), ("stale_grad", "net")),

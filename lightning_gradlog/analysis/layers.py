@@ -1,10 +1,10 @@
 """The layer table: each name's history, reduced to a status and a few figures."""
 
-from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 
+from ..globs import heads
 from ..schema import PARAMETER_KINDS, Floats, Mask
 from ..storage.contents import LogContents
 from .grid import Grid, Wide
@@ -139,13 +139,13 @@ def _update_ratios(log: LogContents, grids: dict[str, Grid]) -> dict[str, float]
 
 def _findings_by_layer(log: LogContents, names: list[str]) -> list[dict[str, str]]:
     """A finding that names a module concerns everything below it."""
-    found: dict[str, dict[str, str]] = defaultdict(dict)
+    found: list[dict[str, str]] = [{} for _ in names]
     for finding in log.metadata.findings:
-        if subject := finding.name:
-            for name in names:
-                if name == subject or name.startswith((f"{subject}.", f"{subject}[")):
-                    found[name].setdefault(finding.rule, finding.severity)
-    return [found[name] for name in names]
+        subjects = {finding.name, *finding.names}
+        for name, own in zip(names, found, strict=True):
+            if not subjects.isdisjoint(heads(name)):
+                own.setdefault(finding.rule, finding.severity)
+    return found
 
 
 def _by_depth(log: LogContents, kind: str, layers: list[Layer]) -> list[int]:

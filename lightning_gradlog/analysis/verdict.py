@@ -20,15 +20,34 @@ def is_alarming(log: LogContents) -> bool:
 
 
 def was_checked(log: LogContents) -> bool:
-    return bool(log.metadata.findings) or any(check.ran for check in log.metadata.checks)
+    has_run = any(check.ran for check in log.metadata.checks) and not log.rows.empty
+    return bool(log.metadata.findings) or has_run
+
+
+def is_all_clear(log: LogContents) -> bool:
+    """Whether the run was watched to its end, and nothing but notes came of it."""
+    return was_checked(log) and not is_alarming(log) and log.metadata.state == "finished"
 
 
 def tally(log: LogContents) -> str:
-    """`1 error, 2 warnings`, or that there is nothing to report."""
+    """`1 error, 2 warnings`; or that there is nothing to report, with what that covers."""
+    metadata, counts = log.metadata, Counter(finding.severity for finding in log.metadata.findings)
     if not was_checked(log):
-        return "Not checked"
-    counts = Counter(finding.severity for finding in log.metadata.findings)
-    return ", ".join(counted(number, severity) for severity, number in counts.items()) or "Nothing found"
+        text = "Not checked"
+    elif counts:
+        text = ", ".join(counted(number, severity) for severity, number in counts.items())
+    elif metadata.state == "failed":
+        text = f"No verdict: {'the recording stopped' if metadata.stopped_by else 'the run failed'}"
+    else:
+        text = ("Nothing found" if metadata.state == "finished" else "No findings so far") + _coverage(log)
+    return text + (f" ({len(metadata.ignored)} ignored)" if metadata.ignored else "")
+
+
+def _coverage(log: LogContents) -> str:
+    parameters, selected = log.metadata.parameters, log.metadata.selected
+    if selected is None:  # Release 0.1 did not count them.
+        selected = sum(record["status"] not in ("unmonitored", "frozen", "no_grad") for record in parameters)
+    return f" in {selected:,} of {counted(len(parameters), 'tensor')}" if parameters else ""
 
 
 def headline(log: LogContents) -> str:
@@ -42,6 +61,8 @@ def checks(log: LogContents) -> list[tuple[str, str]]:
     if not log.metadata.exists:
         return [("Could not run", "All checks: findings are kept in the log's JSON file, which is missing.")]
     lines = []
+    if ignored := [f"{f.rule} ({f.name})" if f.name else f.rule for f in log.metadata.ignored]:
+        lines.append(("Ignored", ", ".join(dict.fromkeys(ignored)) + "."))
     if ran := [check.rule for check in log.metadata.checks if check.ran]:
         lines.append(("Checks that ran", ", ".join(ran) + "."))
     reasons: dict[str, list[str]] = {}
@@ -67,6 +88,8 @@ def extent(log: LogContents, grids: dict[str, Grid]) -> str:
         sentences = [f"{tensors} ({', '.join(grids)}) at {span}{steps[-1]:,}."]
     if "grad" in grids and (skipped := len(grids["grad"].overflow_steps)):
         sentences.append(f"The loss scaler skipped {skipped:,} of those steps; the figures leave them out.")
+    if log.metadata.stopped_by:
+        return " ".join([*sentences, f"The recording stopped before the run did: {log.metadata.stopped_by}"])
     return " ".join([*sentences, _STATES.get(log.metadata.state or "", "")]).rstrip()
 
 

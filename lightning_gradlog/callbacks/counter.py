@@ -36,6 +36,7 @@ class StepCounter:
 
     def __init__(self, trainer: "Trainer", raw_steps: int) -> None:
         self.trainer, self.raw_steps = trainer, raw_steps
+        self.batch: object = None
         self.batch_idx = 0
         self.had_backward = False
         self.ended_epoch: int | None = None
@@ -69,8 +70,8 @@ class StepCounter:
         """False while LBFGS evaluates a step again. Its first evaluation is the one at the step's weights."""
         return self.step != self._begun_at
 
-    def start_batch(self, batch_idx: int) -> None:
-        self.batch_idx = batch_idx
+    def start_batch(self, batch: object, batch_idx: int) -> None:
+        self.batch, self.batch_idx = batch, batch_idx
         self._open_steps_before = self._open_steps()
 
     def is_in_step(self) -> bool:
@@ -121,6 +122,7 @@ class StepCounter:
     def close(self) -> None:
         for handle in self._handles:
             handle.remove()
+        self.batch = None
 
     def _is_counted(self) -> bool:
         return self._open_steps() > self._open_steps_before

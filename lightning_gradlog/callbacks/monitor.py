@@ -44,6 +44,7 @@ class GradientMonitor(FrontEnd, Callback):
         excel: Whether to write the workbook.
         guard: Take a cheap norm on every step, to catch what falls between samples.
         on_nonfinite: `"warn"`, or `"raise"` a `NonFiniteError` before the optimizer applies the step.
+        ignore: Findings to accept: a rule such as `"spike"`, or a rule and a pattern, `"no_grad:pooler"`.
         save_tensors: Patterns, among the recorded names, whose whole tensors are saved at each sample.
         log_to_logger: Also send `stats` to the Trainer's loggers.
         verbose: Print a line for each sample.
@@ -72,6 +73,7 @@ class GradientMonitor(FrontEnd, Callback):
         excel: bool = True,
         guard: bool = True,
         on_nonfinite: str = "warn",
+        ignore: str | Sequence[str] = (),
         save_tensors: Patterns = (),
         log_to_logger: bool = False,
         verbose: bool = False,
@@ -118,7 +120,7 @@ class GradientMonitor(FrontEnd, Callback):
     def on_exception(
         self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException
     ) -> None:
-        self._abandon()
+        self._end_by(exception)
 
     # A step
 
@@ -127,7 +129,7 @@ class GradientMonitor(FrontEnd, Callback):
         self, session: Session, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
     ) -> None:
         session.log_after_step(self._metrics.of_steps("on_train_batch_end"))
-        self._counter.start_batch(batch_idx)
+        self._counter.start_batch(batch, batch_idx)
         if self._counter.starts_window:
             session.start_window()
         session.start_batch(self._counter.step)
@@ -158,7 +160,7 @@ class GradientMonitor(FrontEnd, Callback):
         counter.begin_step()
         step = session.before_step(index, counter.trainer.current_epoch)
         counter.count_step(optimizer)
-        if step and not (step.had_backward or step.is_empty):
+        if step and not (step.had_backward or step.is_empty) and step.gradients.applied.any():
             counter.warn_once(BARE_BACKWARD)
 
     @with_session
@@ -171,6 +173,7 @@ class GradientMonitor(FrontEnd, Callback):
         batch: Any,
         batch_idx: int,
     ) -> None:
+        self._counter.batch = None
         session.after_step()
         session.log_after_step(self._metrics.of_steps())
         session.end_batch()
@@ -230,13 +233,14 @@ class GradientMonitor(FrontEnd, Callback):
         if location := self._writer.location:
             self._handover.leave(location)
 
-    def _end(self, *, failed: bool) -> None:
+    def _end(self, *, failed: bool, stopped_by: str | None = None) -> None:
         if session := self._session:
             self._counter.close()
             try:
-                super()._end(failed=failed)
+                super()._end(failed=failed, stopped_by=stopped_by)
             finally:
                 self._keep_state(session)
                 self._tell_parent_process()
-            if not failed and self._counter.had_backward and self._counter.step == 0:
+            is_explained = any(f.rule == "unobserved" for f in session.findings())
+            if not (failed or is_explained) and self._counter.had_backward and self._counter.step == 0:
                 self._counter.warn_once(NO_STEP)

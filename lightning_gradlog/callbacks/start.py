@@ -1,7 +1,12 @@
 """Starting a session for a Trainer: its folder, its interval and its loggers."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from inspect import signature
+from typing import TYPE_CHECKING, Any, cast
+from unittest.mock import patch
+
+from torch import Tensor
 
 from ..model.inventory import Inventory
 from ..notices import warn
@@ -39,6 +44,9 @@ def open_session(
         is_manual=not counter.is_automatic,
         is_in_step=counter.is_in_step,
         may_be_compiled=has_compiled_parts(trained_model(trainer)),
+        is_clipped=bool(trainer.gradient_clip_val),
+        batch=lambda: counter.batch,
+        replay=partial(_loss_again, counter) if counter.is_automatic and trainer.world_size == 1 else None,
         on_statistics=_sender(trainer, options) if log_to_logger else None,
     )
     return Session(
@@ -49,6 +57,15 @@ def open_session(
 def check_patterns(trainer: "Trainer", options: Options) -> None:
     """`fast_dev_run` writes nothing, but it should show up a wrong pattern."""
     options.select(Inventory(trained_model(trainer), trainer.optimizers)).require_any()
+
+
+def _loss_again(counter: StepCounter) -> Tensor:
+    """Run the training step once more, without logging its metrics twice."""
+    module = counter.trainer.lightning_module
+    arguments = (counter.batch, counter.batch_idx)[: len(signature(module.training_step).parameters)]
+    with patch.object(module, "log", lambda *_, **__: None):
+        output: Any = counter.trainer.strategy.training_step(*arguments)
+    return cast(Tensor, output["loss"] if isinstance(output, Mapping) else output)
 
 
 def _nearby(trainer: "Trainer") -> list[str]:

@@ -1,25 +1,19 @@
 """Running the rules, and turning their answers into one finding per cause."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any, cast
 
-from ..schema import Check, Finding
-from .blowups import NonFinite, Spike
-from .evidence import Observation, Rule, Sight
-from .fading import DeadUnits, Vanishing, ZeroGrad
-from .wiring import NoGrad, NotInOptimizer, StaleGrad
+import numpy as np
 
-RULES: list[type[Rule]] = [
-    NonFinite,
-    NoGrad,
-    NotInOptimizer,
-    StaleGrad,
-    Vanishing,
-    DeadUnits,
-    ZeroGrad,
-    Spike,
-]
+from ..schema import Check, Finding
+from .evidence import Gap, Observation, Origin
+from .history import LossHistory
+from .ignore import is_ignored
+from .rule import Rule, Sight
+from .rules import RULES
+from .rules.nonfinite import NonFinite
+
 SEVERITIES = ("error", "warning", "note")
 
 
@@ -29,16 +23,17 @@ class Diagnosis:
     Args:
         state: From `state()`, to go on where a checkpoint was made.
         step: The step that training goes on from.
+        ignore: The findings that the user has accepted.
     """
 
-    def __init__(self, sight: Sight, state: Mapping[str, Any] | None = None, step: int = 0) -> None:
+    def __init__(
+        self, sight: Sight, state: Mapping[str, Any] | None = None, step: int = 0, ignore: Sequence[str] = ()
+    ) -> None:
         state = deepcopy(state or {})
-        self._sight = sight
+        self._sight, self._ignore = sight, ignore
         self._running = [kind for kind in RULES if kind is not NonFinite and not sight.lacks(kind.requires)]
         self._told: list[str] = state.get("told", [])
-        self._rules: list[dict[type[Rule], Rule]] = [
-            {rule: rule(saved.get(rule.id)) for rule in RULES} for saved in state.get("rules", [])
-        ]
+        self._rules = [self._new_rules(saved) for saved in state.get("rules", [])]
         # A checkpoint made by an exception can know of a step that the optimizer never took.
         self._spoiled_at: int | None = state.get("spoiled_at")
         if self._spoiled_at is not None and self._spoiled_at >= step:
@@ -52,7 +47,7 @@ class Diagnosis:
         if self._spoiled_at is not None:
             return False
         rules = self._rules_of(optimizer)
-        return cast(NonFinite, rules[NonFinite]).fires(seen) or (
+        return rules[NonFinite].wants_rows(seen) or (
             not seen.skipped and any(rules[kind].wants_rows(seen) for kind in self._running)
         )
 
@@ -60,24 +55,36 @@ class Diagnosis:
         """Show a step to the rules. Returns a description of it if its gradients are not finite."""
         rules = self._rules_of(optimizer)
         nonfinite = cast(NonFinite, rules[NonFinite])
-        fires = nonfinite.fires(seen)
+        fires = nonfinite.wants_rows(seen)
         if self._spoiled_at is None:
             nonfinite.observe(seen)
         if fires:
             self._spoiled_at = seen.step if self._spoiled_at is None else self._spoiled_at
             return nonfinite.describe(seen)[2]
         if not seen.skipped:
+            nonfinite.losses.add(seen.loss)
             for kind in self._running:
                 rules[kind].observe(seen)
         return None
 
-    def findings(self, *, finished: bool = False) -> list[Finding]:
-        """Gravest first."""
-        return sorted(self._by_cause(finished).values(), key=lambda found: SEVERITIES.index(found.severity))
+    def observe_gap(self, optimizer: int, gap: Gap) -> None:
+        for rule in self._rules_of(optimizer).values():
+            rule.observe_gap(gap)
+
+    def observe_crash(self, step: int, origin: Origin) -> None:
+        """An exception that speaks of NaN has ended the run."""
+        if self._spoiled_at is None:
+            self._spoiled_at = step
+            cast(NonFinite, self._rules_of(0)[NonFinite]).observe_crash(step, origin)
+
+    def findings(self, *, finished: bool = False, ignored: bool = False) -> list[Finding]:
+        """Those that count, or else the ignored ones. Gravest first."""
+        found = self._by_cause(finished, ignored).values()
+        return sorted(found, key=lambda finding: SEVERITIES.index(finding.severity))
 
     def news(self, *, finished: bool = False) -> list[Finding]:
-        """The warnings and errors that have not been returned before."""
-        causes = self._by_cause(finished).items()
+        """The warnings and errors that count and have not been returned before."""
+        causes = self._by_cause(finished, ignored=False).items()
         new = {key: found for key, found in causes if found.severity != "note" and key not in self._told}
         self._told += new
         return list(new.values())
@@ -88,25 +95,40 @@ class Diagnosis:
         return [Check(rule, not reason, reason) for rule, reason in reasons.items()]
 
     def state(self) -> dict[str, Any]:
-        rules = [{rule.id: rule.state for rule in rules.values()} for rules in self._rules]
+        rules = [
+            {rule.id: _builtins(rule.state) for rule in rules.values()}
+            | {"losses": rules[NonFinite].losses.state()}
+            for rules in self._rules
+        ]
         return deepcopy({"rules": rules, "told": self._told, "spoiled_at": self._spoiled_at})
+
+    def _new_rules(self, saved: Mapping[str, Any]) -> dict[type[Rule], Rule]:
+        losses = LossHistory(saved.get("losses", {}))
+        return {kind: kind(self._sight, losses, self._ignore, saved.get(kind.id)) for kind in RULES}
 
     def _rules_of(self, optimizer: int) -> dict[type[Rule], Rule]:
         while len(self._rules) <= optimizer:
-            self._rules.append({rule: rule() for rule in RULES})
+            self._rules.append(self._new_rules({}))
         return self._rules[optimizer]
 
-    def _by_cause(self, finished: bool) -> dict[str, Finding]:
+    def _by_cause(self, finished: bool, ignored: bool) -> dict[str, Finding]:
         """Checkpoints hold these keys, for the findings that have been told."""
         causes: dict[str, Finding] = {}
         for optimizer, rules in enumerate(self._rules):
             found = {rule: some for rule in rules.values() if (some := rule.findings(finished=finished))}
-            hidden = {symptom for rule in found for symptom in rule.hides}
+            # A cause that is accepted still explains its symptoms. A mere note does not.
+            causing = [rule for rule, some in found.items() if any(f.severity != "note" for f in some)]
+            hidden = {symptom for rule in causing for symptom in rule.hides}
             for rule in (rule for rule in found if rule.id not in hidden):
                 key = f"{rule.id} {optimizer if rule.is_per_optimizer else ''}"
-                causes |= {f"{key} {n}" if n else key: finding for n, finding in enumerate(found[rule])}
+                wanted = [finding for finding in found[rule] if is_ignored(self._ignore, finding) == ignored]
+                causes |= {f"{key} {n}" if n else key: finding for n, finding in enumerate(wanted)}
         return causes
 
     def _why_not(self, kind: type[Rule]) -> str:
         has_run = any(rules[kind].state["steps"] >= kind.steps_needed for rules in self._rules)
         return self._sight.lacks(kind.requires) or ("" if has_run else kind.needs)
+
+
+def _builtins(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in state.items()}

@@ -1,18 +1,18 @@
-"""What the rules are shown, and what they answer."""
+"""What the rules are shown."""
 
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..globs import common_prefix
-from ..schema import Finding, Floats, Mask
+from ..schema import Floats, Integers, Mask
+from .structure import Structure
 
 
-class Layers(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Layers:
     """The selected parameters of one optimizer, in model order.
 
     Attributes:
@@ -25,16 +25,108 @@ class Layers(NamedTuple):
     is_lookup: Mask
     in_optimizer: Mask
 
+    @cached_property
+    def index(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.names)}
+
+    @cached_property
+    def as_chain(self) -> Structure:
+        return Structure.chain(self.names)
+
+    def indices(self, names: Iterable[str]) -> Integers:
+        """Of those that are among these layers."""
+        return np.array([self.index[name] for name in names if name in self.index], dtype=np.int64)
+
     def named(self, mask: Mask) -> list[str]:
         return [self.names[index] for index in np.flatnonzero(mask).tolist()]
 
 
 class Units(NamedTuple):
-    """Which units of a ReLU gave anything but zero, as the bits of `active`."""
+    """Which units of a ReLU gave anything but zero, as the bits of `active`.
+
+    With `from_gradient`, that was read off the gradient of the layer before it.
+    """
 
     size: int
     active: int
     examples: int
+    from_gradient: bool = False
+
+    @staticmethod
+    def bits(is_active: Mask) -> int:
+        return int.from_bytes(np.packbits(is_active).tobytes(), "big")
+
+
+class ParameterGroup(NamedTuple):
+    """One of an optimizer's groups. `lr` is NaN if it is not known, and `eps` is None unless it has one."""
+
+    label: str
+    lr: float
+    eps: float | None = None
+
+
+class Movement(NamedTuple):
+    """How the weights changed from step `since` to step `until`, with an entry for each of the layers.
+
+    Attributes:
+        has_moved: Whether the tensor changed at all.
+        probed: How many elements were followed. Each had a gradient at `since`.
+        changed: The share of those that changed.
+        drift: Their change relative to their size, without what weight decay would explain.
+        spacing: About how far apart the numbers of the tensor's type lie, at the size of its values.
+        is_narrow: The type has fewer than 32 bits.
+        group: An index into `groups`, or -1.
+        earlier_groups: The same groups at `since`.
+    """
+
+    since: int
+    until: int
+    has_moved: Mask
+    probed: Floats
+    changed: Floats
+    drift: Floats
+    spacing: Floats
+    is_narrow: Mask
+    group: Integers
+    groups: Sequence[ParameterGroup]
+    earlier_groups: Sequence[ParameterGroup]
+
+
+class Applied(NamedTuple):
+    """The total norm of an earlier step's gradients: after the backward, and as the optimizer left them."""
+
+    step: int
+    measured: float
+    applied: float
+
+    @property
+    def was_clipped(self) -> bool:
+        return 0 < self.applied < 0.9 * self.measured
+
+
+class Origin(NamedTuple):
+    """Where NaN or inf began.
+
+    Attributes:
+        phase: `batch`, `weights`, `forward` or `backward`.
+        name: The parameter or module, if it is known.
+        detail: The place in words, such as `in Log, after 'fc.weight'`.
+        advice: What to try, if the place says more than the phase does.
+    """
+
+    phase: str
+    name: str = ""
+    detail: str = ""
+    advice: str = ""
+
+
+class Gap(NamedTuple):
+    """Weights that changed in so many batches, though no step was seen."""
+
+    step: int
+    batches: int
+    moved: Sequence[str]
+    names: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -47,6 +139,10 @@ class Observation:
         skipped: The scaler skips this step.
         leftover: The gradients were never cleared since the last step. None if that is unknown.
         units: By module name, the units along each axis that might be the one for channels.
+        graph: The latest autograd graph of this optimizer's loss, if there has been one to see.
+        forwards: For parameters without a gradient, how their layer ran, in the order of running:
+            `called`, `no_grad` or `reentrant`; or `never`.
+        diverged: Whether each parameter differs between ranks that should hold the same values.
     """
 
     step: int
@@ -61,6 +157,18 @@ class Observation:
     skipped: bool = False
     leftover: bool | None = None
     units: Mapping[str, Sequence[Units]] = field(default_factory=dict)
+    graph: Structure | None = None
+    forwards: Mapping[str, str] | None = None
+    movement: Movement | None = None
+    last_update: Applied | None = None
+    origin: Origin | None = None
+    diverged: Mask | None = None
+
+    @property
+    def structure(self) -> Structure:
+        """The graph if it shows these layers, and else model order in its place."""
+        shows_them = self.graph is not None and any(name in self.graph.uses for name in self.layers.names)
+        return self.graph if self.graph and shows_them else self.layers.as_chain
 
     @cached_property
     def applied(self) -> Mask:
@@ -75,86 +183,3 @@ class Observation:
     def is_spoiled(self) -> bool:
         """NaN or inf that no scaler catches."""
         return self.scale is None and bool((self.nonfinite & self.has_grad).any())
-
-
-class Sight(NamedTuple):
-    """What a run lets the rules see: steps between samples, outputs, and what the optimizers hold."""
-
-    every_step: bool = True
-    outputs: bool = True
-    optimizers: bool = True
-
-    def lacks(self, field: str | None) -> str:
-        """What the user would have to turn on for a field to be true, or nothing if it is."""
-        remedies = {
-            "every_step": "guard=True",
-            "outputs": 'track="output"',
-            "optimizers": "the recorder's `optimizer`",
-        }
-        return "" if field is None or getattr(self, field) else f"needs {remedies[field]}"
-
-
-class Rule:
-    """A check with bounded memory, all of it in `state`, which holds only builtins.
-
-    Attributes:
-        requires: The field of `Sight` without which it cannot run at all.
-        needs: Why it has not run, as long as it has counted fewer steps than `steps_needed`.
-        hides: The rules whose findings are symptoms of its own.
-        is_per_optimizer: Whether the same finding for two optimizers is two findings.
-    """
-
-    id: ClassVar[str]
-    steps_needed: ClassVar[int] = 1
-    requires: ClassVar[str | None] = None
-    needs: ClassVar[str] = "needs a step with finite gradients"
-    hides: ClassVar[tuple[str, ...]] = ()
-    is_per_optimizer: ClassVar[bool] = True
-
-    def __init__(self, state: Mapping[str, Any] | None = None) -> None:
-        self.state: dict[str, Any] = {"steps": 0, "found": []} | self.initial_state() | dict(state or {})
-
-    def initial_state(self) -> dict[str, Any]:
-        return {}
-
-    @property
-    def severity(self) -> str | None:
-        """Of what has been reported, if anything."""
-        return self.state["found"][0][0] if self.state["found"] else None
-
-    def wants_rows(self, seen: Observation) -> bool:
-        """Whether to record this step though it is no sample. Go by gradients alone, so that ranks agree."""
-        return False
-
-    def observe(self, seen: Observation) -> None:
-        raise NotImplementedError
-
-    def findings(self, *, finished: bool) -> list[Finding]:
-        return [Finding(self.id, *found) for found in self.state["found"]]
-
-    def report(self, severity: str, name: str, first_step: int, message: str) -> None:
-        self.state["found"] = [[severity, name, first_step, message]]
-
-
-def extended_streaks(
-    streaks: Mapping[str, Sequence[int]], names: Iterable[str], step: int
-) -> dict[str, list[int]]:
-    """Streaks as `[first step, length]`: those of `names` start or go on, and the others end."""
-    before = ((name, streaks.get(name, (step, 0))) for name in names)
-    return {name: [since, length + 1] for name, (since, length) in before}
-
-
-def as_modules(affected: Sequence[str], everything: Sequence[str]) -> list[str]:
-    """The fewest names that cover `affected`: a module stands for its parameters if it has no others."""
-    sizes, hits = (
-        Counter(head for name in names for head in _heads(name)) for names in (everything, affected)
-    )
-    groups = defaultdict(list)
-    for name in affected:
-        groups[next((head for head in _heads(name) if hits[head] == sizes[head]), name)].append(name)
-    return [common_prefix(group)[:-1] if len(group) > 1 else group[0] for group in groups.values()]
-
-
-def _heads(name: str) -> list[str]:
-    segments = name.split(".")
-    return [".".join(segments[:end]) for end in range(1, len(segments) + 1)]

@@ -7,7 +7,8 @@ that parameter's module, and any other goes with the operation that fed it last.
 from collections import defaultdict
 from collections.abc import Mapping
 
-from .nodes import REARRANGING, Folded, Graph, Node, Operation, Parameter, Terminal
+from ..diagnosis.structure import REARRANGING
+from .nodes import Folded, Graph, Node, Operation, Parameter, Terminal
 
 # Inputs, one box, outputs and detached outputs.
 FEWEST_NODES = 4

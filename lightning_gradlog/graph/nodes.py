@@ -5,22 +5,6 @@ from dataclasses import dataclass, field
 # None where torch does not tell.
 Shape = tuple[int, ...] | None
 
-# Operations that move values about, or convert them, and compute nothing.
-REARRANGING = frozenset(
-    {
-        "T",
-        "Transpose",
-        "Permute",
-        "View",
-        "UnsafeView",
-        "ReshapeAlias",
-        "Unsqueeze",
-        "Expand",
-        "ToCopy",
-        "Clone",
-    }
-)
-
 
 @dataclass(frozen=True, eq=False)
 class Parameter:

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any
 
+from ..diagnosis.structure import REARRANGING
 from ..notices import counted, import_extra
 from ..report.text import printable
 from ..report.theme import blend
 from ..storage import files
-from .nodes import REARRANGING, Folded, Graph, Node, Operation, Parameter, Saved, Shape, Terminal
+from .nodes import Folded, Graph, Node, Operation, Parameter, Saved, Shape, Terminal
 
 _FORMATS = {".svg": "svg", ".png": "png", ".pdf": "pdf", ".dot": "dot", ".gv": "dot"}
 _INSTALL_DOT = (

@@ -6,6 +6,8 @@ its result (`_input_metadata`) or for what it saved without unpacking it (`_raw_
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,14 +29,22 @@ def functions_behind(roots: list[Any]) -> list[Any]:
     return sorted(found, key=lambda function: function._sequence_nr())
 
 
+def operation_name(function: Any) -> str:
+    return _plain_name(function.name())
+
+
+@cache
+def _plain_name(name: str) -> str:
+    return re.sub(r"^torch::autograd::|Backward\d*$", "", name)
+
+
 def operation_of(function: Any, *, with_saved: bool = False) -> Operation:
-    name = re.sub(r"^torch::autograd::|Backward\d*$", "", function.name())
     try:
         (result,) = function._input_metadata
         shape = tuple(result.shape)
     except (ValueError, RuntimeError):  # It has several results, or a nested one.
         shape = None
-    return Operation(name, shape, tuple(_saved_by(function)) if with_saved else ())
+    return Operation(operation_name(function), shape, tuple(_saved_by(function)) if with_saved else ())
 
 
 def _saved_by(function: Any) -> Iterator[Saved]:
@@ -56,6 +66,16 @@ def _saved_by(function: Any) -> Iterator[Saved]:
                 yield Saved(label, "held", shape_of(slot.data))
             elif not is_list and _was_freed(function, name):
                 yield Saved(label, "freed")
+
+
+def held_tensors(function: Any) -> Iterator[tuple[str, Tensor]]:
+    """What a function keeps in plain memory, by name. This unpacks nothing."""
+    for key in dir(function):
+        with suppress(RuntimeError):  # A backward has freed it.
+            raw = getattr(function, key) if key.startswith(_RAW_SAVED) else ()
+            for slot in raw if isinstance(raw, tuple) else [raw]:
+                if getattr(slot, "unpack_hook", True) is None and slot.data is not None:
+                    yield key.removeprefix(_RAW_SAVED), slot.data
 
 
 def _was_freed(function: Any, name: str) -> bool:

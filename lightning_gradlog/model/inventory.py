@@ -33,6 +33,9 @@ class Inventory:
             map(sharding.is_dtensor, self.tensors)
         )
         self.is_flattened = bool(self._flat)
+        self.is_wrapped_by_fsdp = self.is_sharded or self.is_flattened
+        self._indices = {id(tensor): index for index, tensor in enumerate(self.tensors)}
+        self._per_rank = sharding.left_to_each_rank(model)
         self._lazy = [tensor for tensor in self.tensors if nn.parameter.is_lazy(tensor)]
         self.optimizers = list(optimizers)
         self._signature = _signature(optimizers)
@@ -46,6 +49,9 @@ class Inventory:
     def is_current(self, optimizers: Sequence[Optimizer]) -> bool:
         """Layers that are added or unfrozen in training show up in an optimizer; lazy ones get a shape."""
         return _signature(optimizers) == self._signature and all(map(nn.parameter.is_lazy, self._lazy))
+
+    def index_of(self, tensor: Tensor) -> int | None:
+        return self._indices.get(id(tensor))
 
     def indices_of(self, entries: Iterable[NamedParameter]) -> list[int]:
         """In model order."""
@@ -68,6 +74,14 @@ class Inventory:
         """How `tensor`, which is this parameter or its gradient, is spread."""
         flat = self._flat.get(id(self.tensors[index]))
         return flat.spread if flat else sharding.spread_of(tensor)
+
+    def copies(self, index: int, ranks: Ranks) -> tuple[int, bool]:
+        """How many ranks should hold the same part of this parameter, and whether this one is their first."""
+        tensor = self.tensors[index]
+        if sharding.is_dtensor(tensor):
+            return sharding.copies_of(tensor)
+        shards = ranks.size if id(tensor) in self._per_rank else self.spread(index, tensor).shards
+        return ranks.size // shards, ranks.rank < shards
 
     def gradients(self, indices: Iterable[int]) -> list[Tensor | None]:
         return [self.tensors[index].grad for index in indices]

@@ -46,13 +46,13 @@ class FrontEnd:
         # Unlike atexit, this also runs when a worker process ends, where Lightning calls no hook.
         self._finalizer = Finalize(None, self._end_at_exit, exitpriority=0)
 
-    def _end(self, *, failed: bool) -> None:
+    def _end(self, *, failed: bool, stopped_by: str | None = None) -> None:
         session, self._session = self._session, None
         if self._finalizer:
             self._finalizer.cancel()
             self._finalizer = None
         if session:
-            session.close(failed=failed)
+            session.close(failed=failed, stopped_by=stopped_by)
 
     def _finish(self) -> None:
         try:
@@ -62,10 +62,19 @@ class FrontEnd:
         except Exception as error:
             warn(f"The gradient log may lack its last findings or its workbook. The cause: {error!r}")
 
-    def _abandon(self) -> None:
+    def _end_by(self, error: BaseException) -> None:
+        """The training has raised."""
+        try:
+            with suppress(Exception):
+                if self._session:
+                    self._session.explain_crash(error)
+        finally:
+            self._abandon()
+
+    def _abandon(self, stopped_by: str | None = None) -> None:
         """Something has failed already. The rows are written first, and a second fault must not hide it."""
         with suppress(Exception):
-            self._end(failed=True)
+            self._end(failed=True, stopped_by=stopped_by)
 
     def _end_at_exit(self) -> None:
         self._abandon()
@@ -94,7 +103,7 @@ def with_session(method: Callable[Concatenate[D, Session, P], None]) -> Callable
         except Exception as error:
             if not self._is_alone:
                 raise
-            self._abandon()
+            self._abandon(repr(error))
             warn(f"Gradient logging has stopped, and training goes on without it. The cause: {error!r}")
 
     return untraced(guarded)

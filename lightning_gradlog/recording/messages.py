@@ -1,7 +1,8 @@
 """What a run prints and warns of. Only rank 0 does."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
+from ..diagnosis.ignore import entries_for
 from ..model.selection import Selection
 from ..notices import counted, say, warn
 from ..options import Options
@@ -9,6 +10,7 @@ from ..report.live import console_line
 from ..schema import Finding, Statistics
 from ..step.signal import Signal
 from ..step.step import Step
+from ..storage.metadata import Metadata
 
 # What has given nothing in so many samples is reported. A routed module may miss a few.
 _SAMPLES_OF_PATIENCE = 5
@@ -51,11 +53,20 @@ class Messages:
 
     def warn_of(self, findings: Iterable[Finding]) -> None:
         for finding in findings:
-            self._warn(f"[{finding.rule}] {finding.message}")
+            entries = entries_for(finding)
+            accept = f" To accept this, pass ignore={entries[0] if len(entries) == 1 else entries!r}."
+            self._warn(f"[{finding.rule}] {finding.message}{'' if finding.rule == 'nonfinite' else accept}")
 
-    def sum_up(self, findings: Sequence[Finding], paths: str) -> None:
-        found = dict.fromkeys(f.rule + (" (a note)" if f.severity == "note" else "") for f in findings)
+    def sum_up(self, metadata: Metadata, failed: bool, paths: str) -> None:
+        found = dict.fromkeys(
+            f.rule + (" (a note)" if f.severity == "note" else "") for f in metadata.findings
+        )
         verdict = f"found {', '.join(found)}" if found else "nothing found"
+        if not found and failed:
+            verdict = f"no verdict, as {'the recording stopped' if metadata.stopped_by else 'the run failed'}"
+        elif not found and not (self._samples and any(check.ran for check in metadata.checks)):
+            verdict = "nothing checked"
+        verdict += f" ({len(metadata.ignored)} ignored)" if metadata.ignored else ""
         self._say(f"gradlog: {counted(self._samples, 'sample')} of {self._selected}, {verdict}. See {paths}")
 
 

@@ -1,5 +1,6 @@
 """Which steps are sampled, and when the log is flushed."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -44,6 +45,7 @@ class Schedule:
             self._counts = [_OptimizerCount(**count) for count in state["paces"]]
         else:  # The checkpoint was made without us: suppose that the optimizers took turns.
             self._counts = [_OptimizerCount(step // optimizers) for _ in range(optimizers)]
+        self._steps_here: Counter[int] = Counter()
         self.set_optimizers(optimizers)
 
     def set_optimizers(self, optimizers: int) -> None:
@@ -68,6 +70,12 @@ class Schedule:
         for count in self._counts:
             count.waited = 0 if count is own or count.steps % self.every else count.waited + 1
         self.step += 1
+
+    def take_check(self, optimizer: int) -> bool:
+        """Whether this step of the optimizer is one at which the rules get their costlier evidence."""
+        done = self._steps_here[optimizer]
+        self._steps_here[optimizer] += 1
+        return done == 2 or done % (10 if done < 60 else 50 if done < 200 else 100) == 0
 
     def take_flush(self) -> bool:
         """True once for each multiple of the interval that the steps have reached."""

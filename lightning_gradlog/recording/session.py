@@ -1,8 +1,10 @@
 """One training run being recorded. The callback and the plain recorder both report their events to it."""
 
 import platform
+import re
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -11,12 +13,14 @@ import torch
 from torch import Tensor
 
 from ..diagnosis.diagnosis import Diagnosis
-from ..diagnosis.evidence import Sight
+from ..diagnosis.evidence import Origin
+from ..diagnosis.rule import Sight
 from ..model.inventory import Inventory
 from ..notices import NonFiniteError
 from ..options import Options
-from ..schema import SCALARS, Records, Statistics
+from ..schema import SCALARS, Finding, Records, Statistics
 from ..signals import SIGNALS
+from ..signals.evidence.nan_origin import NanOrigin
 from ..signals.parameter_status import ParameterStatus
 from ..step.loop import Loop
 from ..step.reading import Reading
@@ -27,6 +31,7 @@ from ..storage.metadata import Metadata
 from ..tensors.measure import Numbers
 from ..tensors.scaling import is_still_scaled
 from ..version import __version__
+from .gaps import GapWatch
 from .messages import Messages
 from .schedule import Schedule
 from .writer import Start, open_writer
@@ -47,12 +52,16 @@ class Session:
             len(self._selection.by_optimizer),
             start.state.get("schedule", {}),
         )
-        sight = Sight(
+        self._sight = Sight(
             every_step=options.guard or loop.every_n_steps == 1,
-            outputs=options.tracks("output"),
             optimizers=bool(loop.optimizers()),
+            movement=True,
+            several_ranks=self.ranks.size > 1,
+            has_rivals=len(self._selection.by_optimizer) > 1,
+            is_clipped=loop.is_clipped,
         )
-        self._diagnosis = Diagnosis(sight, start.state.get("doctor"), start.step)
+        self._diagnosis = Diagnosis(self._sight, start.state.get("doctor"), start.step, options.ignore)
+        self._gaps = GapWatch()
         self._window = Window()
         self._reading: Reading | None = None
         self._before_update: Step | None = None
@@ -76,6 +85,10 @@ class Session:
         if steps_done is not None:
             self._schedule.step = steps_done
         self._last_recorded, self._has_stepped = None, False
+        if self._loop.is_manual:  # Otherwise no step gets past us.
+            for optimizer, gap in self._gaps.before_batch(self._selection, self._schedule.step):
+                self._diagnosis.observe_gap(optimizer, gap)
+                self._warn_of_findings()
         self._prepare_forward()
 
     def before_backward(self, loss: Tensor) -> None:
@@ -101,6 +114,7 @@ class Session:
         if step:
             self._judge(step)
         self._schedule.advance(optimizer)
+        self._gaps.note_step(optimizer)
         self._warn_of_findings()
         if step and step.is_recorded:
             self._before_update, self._last_recorded = step, (step.number, step.epoch)
@@ -157,9 +171,19 @@ class Session:
             had_backward = self._had_backward or self._loop.is_plain
         reading.used_by.add(optimizer)
         is_recorded = is_due or (reading.is_full and self._wants_rows(reading, optimizer))
+        is_checked = self._schedule.take_check(optimizer) or not self._sight.every_step
         number, trainable = self._schedule.step, reading.trainable(optimizer)
         step = Step(
-            number, epoch, optimizer, self._window, reading, trainable, is_due, is_recorded, had_backward
+            number,
+            epoch,
+            optimizer,
+            self._window,
+            reading,
+            trainable,
+            is_due,
+            is_checked,
+            is_recorded,
+            had_backward,
         )
         for signal in self._signals:
             signal.before_update(step)
@@ -171,6 +195,10 @@ class Session:
         if step.is_recorded:
             self._messages.announce(step, self._signals)
             self._write(step)
+            is_fatal = self._options.on_nonfinite == "raise" and step.gradients.is_spoiled
+            if is_fatal or self._diagnosis.wants_rows(step.optimizer, step.gradients):
+                for signal in self._signals:
+                    signal.examine(step)
         trouble = None if step.is_empty else self._diagnosis.observe(step.optimizer, step.observation())
         if trouble and self._options.on_nonfinite == "raise":
             self._diagnosis.news()
@@ -182,6 +210,8 @@ class Session:
     def log_loss(self, loss: Tensor | float) -> None:
         if self._is_watching:
             self._window.add_loss(loss)
+            for signal in self._signals:
+                signal.with_loss(loss)
 
     def log(self, scalars: Mapping[str, Tensor | float]) -> None:
         """Keep scalars for the coming step, in case it is recorded."""
@@ -206,24 +236,37 @@ class Session:
     def contents(self) -> LogContents:
         return self.writer.contents(self._metadata())
 
+    def findings(self) -> list[Finding]:
+        """The ignored ones too."""
+        return self._diagnosis.findings() + self._diagnosis.findings(ignored=True)
+
     def state(self) -> dict[str, Any]:
         """For a checkpoint. Builtins only, since anything else would stop it from loading."""
         return {"schedule": self._schedule.state(), "doctor": self._diagnosis.state()} | self.writer.state()
 
-    def close(self, *, failed: bool) -> None:
+    def explain_crash(self, error: BaseException) -> None:
+        """Distributions and some libraries raise on NaN within the forward, before there is any gradient."""
+        is_about_nan = isinstance(error, Exception) and re.search(
+            r"\bnan\b|\bNaNs?\b|invalid values", str(error)
+        )
+        if is_about_nan and not isinstance(error, NonFiniteError | Warning) and self.ranks.size == 1:
+            signal = next(each for each in self._signals if isinstance(each, NanOrigin))
+            self._diagnosis.observe_crash(self._schedule.step, signal.explain(error) or Origin("forward"))
+
+    def close(self, *, failed: bool, stopped_by: str | None = None) -> None:
         """Runs no collective. After a failure, it is not known whether the last update happened."""
         metadata = self._before_update = self._reading = None
         try:
             for signal in self._signals:
                 signal.close()
-            metadata = self._metadata(finished=not failed)
+            metadata = replace(self._metadata(finished=not failed), stopped_by=stopped_by)
             if not failed:
                 self._messages.report_silence(self._signals)
         finally:
             self.start_window()
             self.writer.close("failed" if failed else "finished", metadata)
         self._messages.warn_of(self._diagnosis.news(finished=not failed))
-        self._messages.sum_up(metadata.findings, self.writer.paths)
+        self._messages.sum_up(metadata, failed, self.writer.paths)
 
     # Small parts
 
@@ -280,6 +323,8 @@ class Session:
             settings=self._options.as_json() | given,
             versions=_versions(),
             findings=self._diagnosis.findings(finished=finished),
+            ignored=self._diagnosis.findings(finished=finished, ignored=True),
+            selected=len(self._selection.indices),
             checks=self._diagnosis.checks(),
             parameters=self._status.records(),
         )

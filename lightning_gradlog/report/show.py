@@ -2,12 +2,14 @@
 
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ..analysis import verdict
 from ..analysis.depth import log_range
 from ..analysis.grid import grids_of
 from ..analysis.layers import Layer, LayerTable, layer_tables
+from ..schema import FINDING_COLUMNS, Finding
 from ..storage.contents import LogContents
 from .text import columns, figure, paragraph, printable, spelled
 
@@ -34,7 +36,8 @@ def as_json(log: LogContents) -> str:
         "steps": len(steps),
         "last_step": steps[-1] if steps else None,
         "dropped_rows": log.metadata.dropped_rows,
-        "findings": [finding._asdict() for finding in log.metadata.findings],
+        "findings": _findings(log.metadata.findings),
+        "ignored": _findings(log.metadata.ignored),
         "checks": [check._asdict() for check in log.metadata.checks],
         "layers": [
             {"kind": table.grid.kind} | _record(layer)
@@ -43,6 +46,10 @@ def as_json(log: LogContents) -> str:
         ],
     }
     return json.dumps(content, indent=2, allow_nan=False)
+
+
+def _findings(findings: Sequence[Finding]) -> list[dict[str, Any]]:
+    return [dict(zip(FINDING_COLUMNS, finding, strict=False)) for finding in findings]
 
 
 def _record(layer: Layer) -> dict[str, Any]:

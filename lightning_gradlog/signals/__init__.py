@@ -2,8 +2,15 @@
 
 from ..step.signal import Signal
 from .activations.signal import Activations
+from .evidence.applied import AppliedNorm
+from .evidence.forwards import Forwards
+from .evidence.graph import Graph
+from .evidence.leftovers import Leftovers
+from .evidence.movement import WeightMovement
+from .evidence.nan_origin import NanOrigin
+from .evidence.relu_units import ReluUnits
+from .evidence.replicas import Replicas
 from .gradients import Gradients
-from .leftovers import Leftovers
 from .saved_tensors import SavedTensors
 from .scalars import Losses, Scalars
 from .updates import Updates
@@ -18,5 +25,12 @@ SIGNALS: list[type[Signal]] = [
     Activations,
     Scalars,
     Leftovers,
+    Graph,
+    ReluUnits,
+    WeightMovement,
+    AppliedNorm,
+    Forwards,
+    Replicas,
+    NanOrigin,
     SavedTensors,
 ]

@@ -24,6 +24,9 @@ class Loop:
         accumulation: What the loop divides each loss by, if that is known.
         is_in_step: Whether a tensor that is computed now belongs to the coming step.
         may_be_compiled: Whether the model's forward may run in compiled code.
+        is_clipped: The loop clips the gradients.
+        batch: The batch that is being trained on, if the loop tells.
+        replay: Computes that batch's loss once more, if the loop can.
         on_statistics: Is given each step's statistics, on rank 0.
     """
 
@@ -38,6 +41,9 @@ class Loop:
     accumulation: Callable[[], int | None] = lambda: None
     is_in_step: Callable[[], bool] = lambda: True
     may_be_compiled: bool = True
+    is_clipped: bool = False
+    batch: Callable[[], object] = lambda: None
+    replay: Callable[[], torch.Tensor] | None = None
     on_statistics: Callable[[int, Statistics], None] | None = None
 
     def stepping(self, optimizer: int) -> Sequence[Optimizer]:

@@ -54,6 +54,7 @@ class Reading:
         self.selection, self.is_full, self._loop, self._is_scaled = selection, is_full, loop, is_scaled
         self.is_manual = loop.is_manual
         self.used_by: set[int] = set()
+        self._observations: dict[int, Observation] = {}
         inventory, scale = selection.inventory, loss_scale(loop.scaler, loop.device)
         gradients = inventory.gradients(selection.indices)
         # Under manual optimization, the user's code can replace them before the step.
@@ -112,6 +113,9 @@ class Reading:
 
     def observation(self, optimizer: int, step: int, trainable: Mask) -> Observation:
         """What the gradients alone tell the rules."""
+        known = self._observations.get(optimizer)
+        if known and known.step == step and np.array_equal(known.trainable, trainable):
+            return known
         part, result = self.selection.by_optimizer[optimizer], self.result
         table = result.table[part.rows]
         nonfinite = table[:, NONFINITE] > 0
@@ -119,7 +123,7 @@ class Reading:
             bool((nonfinite & part.layers.in_optimizer).any())
             or not result.overflowed.isdisjoint(part.others)
         )
-        return Observation(
+        self._observations[optimizer] = observation = Observation(
             step=step,
             layers=part.layers,
             trainable=trainable,
@@ -131,3 +135,4 @@ class Reading:
             scale=result.scale,
             skipped=skipped,
         )
+        return observation

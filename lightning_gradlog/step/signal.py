@@ -1,5 +1,7 @@
 """The base class of everything that is measured."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import ClassVar
 
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from ..model.selection import Selection
 from ..options import Options
 from ..schema import Table
+from ..tensors.measure import Measurement
 from .loop import Loop
 from .reading import Reading
 from .step import Step
@@ -15,7 +18,7 @@ from .step import Step
 class Signal:
     """One thing that is measured. The session calls these methods in the order in which they stand here.
 
-    They may start work on live tensors, but never wait for it. Whatever needs the numbers goes into a
+    They may start work on live tensors, but only `examine` waits for it. What needs the numbers goes into a
     function for `Step.when_ready`, which in turn must not look at live tensors.
 
     Attributes:
@@ -39,7 +42,13 @@ class Signal:
         """A batch starts, or the next step within one."""
 
     def before_backward(self, loss: Tensor) -> None:
-        """A plain loop reports neither this nor `after_backward`."""
+        """A plain loop reports neither this nor `after_backward`.
+
+        Only a loss on the CPU can be looked at without waiting for the device.
+        """
+
+    def with_loss(self, loss: Tensor | float) -> None:
+        """Just after `before_backward`. In a plain loop, its backward has run."""
 
     def after_backward(self) -> None:
         """Also after a backward that no step follows."""
@@ -49,6 +58,9 @@ class Signal:
 
     def before_update(self, step: Step) -> None:
         """It is known which optimizer steps, and the weights are still the old ones."""
+
+    def examine(self, step: Step) -> None:
+        """A rule finds this step remarkable. Its numbers are there, and the model is still as it was."""
 
     def after_update(self, step: Step) -> None:
         """For recorded steps only. Set `step.awaits_update` if the weights must be the new ones by then."""
@@ -63,3 +75,28 @@ class Signal:
     def close(self) -> None:
         """Take all hooks off. No collective may run here."""
         self.end_batch()
+
+
+class DelayedSignal(Signal):
+    """A signal for checked steps, whose numbers come with the optimizer's next step and cost no transfer."""
+
+    def __init__(self, options: Options, loop: Loop) -> None:
+        super().__init__(options, loop)
+        self._waiting: dict[int, tuple[Step, Callable[[Step], None], tuple[Measurement, ...]]] = {}
+
+    def check(self, step: Step) -> None:
+        """Start the work for a checked step, and hand it to `with_next_step`."""
+
+    def with_next_step(self, step: Step, deliver: Callable[[Step], None], *measurements: Measurement) -> None:
+        """Have `deliver` called with that step once these have arrived, unless the selection has changed."""
+        self._waiting[step.optimizer] = step, deliver, measurements
+
+    def with_gradients(self, reading: Reading, may_be_due: bool) -> None:
+        reading.pending += [each for *_, measurements in self._waiting.values() for each in measurements]
+
+    def before_update(self, step: Step) -> None:
+        earlier, deliver, measurements = self._waiting.pop(step.optimizer, (None, None, ()))
+        if earlier and deliver and earlier.selection is step.selection:
+            step.when_ready(partial(deliver, step), *measurements)
+        if step.is_checked:
+            self.check(step)

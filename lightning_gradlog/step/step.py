@@ -25,6 +25,7 @@ class Step:
         number: The optimizer steps before this one.
         trainable: Which of the optimizer's selected parameters required a gradient.
         is_due: The schedule samples this step. All ranks agree on that.
+        is_checked: The rules get their costlier evidence from it: often at first, and rarely later.
         is_recorded: It gets rows, because it is due or because a rule has asked for them.
         had_backward: The loop has reported the backward that led to it.
         awaits_update: A signal has more to measure once the optimizer has stepped.
@@ -41,6 +42,7 @@ class Step:
     reading: Reading
     trainable: Mask
     is_due: bool
+    is_checked: bool
     is_recorded: bool
     had_backward: bool
     awaits_update: bool = False

@@ -32,10 +32,13 @@ class Metadata:
     started: float | None = None
     updated: float | None = None
     state: str | None = None
+    stopped_by: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     versions: Mapping[str, str] = field(default_factory=dict)
     findings: Sequence[Finding] = ()
+    ignored: Sequence[Finding] = ()
     checks: Sequence[Check] = ()
+    selected: int | None = None
     parameters: Sequence[dict[str, Any]] = ()
     dropped_rows: int = 0
     lineage: Sequence[Segment] = ()
@@ -52,11 +55,13 @@ class Metadata:
 
     def as_json(self) -> dict[str, Any]:
         content = {key: value for key, value in vars(self).items() if value is not None}
-        return content | {key: [each._asdict() for each in content[key]] for key in ("findings", "checks")}
+        return content | {
+            key: [each._asdict() for each in content[key]] for key in ("findings", "ignored", "checks")
+        }
 
 
 def _tuples(kind: Any, records: Any) -> list[Any]:
-    return [kind(*(record[key] for key in kind._fields)) for record in records]
+    return [kind(**{key: record[key] for key in kind._fields if key in record}) for record in records]
 
 
 def _dicts(keys: Sequence[str], records: Any) -> list[Any]:
@@ -68,7 +73,9 @@ def _dicts(keys: Sequence[str], records: Any) -> list[Any]:
 _READERS: dict[str, Callable[[Any], Any]] = {
     **{"gradlog_format": int, "writer": str, "started": float, "updated": float, "state": str},
     **{"settings": dict, "versions": dict, "dropped_rows": int, "last_lines": dict},
+    **{"stopped_by": str, "selected": int},
     "findings": partial(_tuples, Finding),
+    "ignored": partial(_tuples, Finding),
     "checks": partial(_tuples, Check),
     "parameters": partial(_dicts, PARAMETER_COLUMNS),
     "lineage": partial(_dicts, list(Segment.__annotations__)),

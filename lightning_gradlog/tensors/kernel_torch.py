@@ -29,7 +29,7 @@ def float64_device(device: torch.device) -> torch.device:
 def reduce(tensors: Sequence[Tensor]) -> tuple[list[int], Tensor]:
     """Reduce real, strided, non-empty tensors of one device and dtype, without waiting for the device.
 
-    Returns the index of the tensor that each record belongs to, and the records, with `COLUMNS`.
+    Returns the index of the tensor that each record belongs to, and the records: a row for each of `COLUMNS`.
     """
     device = float64_device(tensors[0].device)
     on_host = is_host(device)
@@ -116,7 +116,7 @@ class _Workspace:
 
     def records(self) -> Tensor:
         self._exact[1].neg_()
-        return torch.cat([self._sums, self._exact.double()]).T
+        return torch.cat([self._sums, self._exact.double()])
 
     def _side_by_side(self, pieces: list[Tensor], sizes: list[int]) -> Tensor:
         first, width = pieces[0], sizes[0]

@@ -2,8 +2,8 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, partial
 from types import ModuleType
 
 import numpy as np
@@ -29,11 +29,34 @@ class Measurement:
     def __init__(self, rows: int) -> None:
         self.table = moments.empty(rows)
         self.shards: list[int] = []
-        self._on_device: list[tuple[list[int], Sequence[int], Tensor]] = []
+        self._on_device: list[tuple[Tensor, Callable[[Floats], None]]] = []
         self._rough: dict[int, Tensor] = {}
 
     def defer(self, owners: list[int], columns: Sequence[int], records: Tensor) -> None:
-        self._on_device.append((owners, columns, records))
+        def receive(values: Floats) -> None:
+            complete = moments.empty(len(owners))
+            complete[:, columns] = values.reshape(-1, len(owners)).T
+            _mark_nonfinite(complete, only_if=list(columns) == [SQUARES])
+            moments.merge_into(self.table, owners, complete)
+
+        self._on_device.append((records, receive))
+
+
+class Elements(Measurement):
+    """A copy of some small vectors, end to end. `values` is complete once it has been through `fetch`."""
+
+    def __init__(self, vectors: Sequence[Tensor]) -> None:
+        super().__init__(0)
+        self.sizes = np.array([len(vector) for vector in vectors], dtype=np.int64)
+        self.values = np.empty(self.sizes.sum())
+        owners = np.repeat(np.arange(len(vectors)), self.sizes)
+        groups: defaultdict[object, list[int]] = defaultdict(list)
+        for row, vector in enumerate(vectors):
+            groups[vector.device, vector.dtype].append(row)
+        with torch.no_grad():
+            for rows in groups.values():
+                receive = partial(np.place, self.values, np.isin(owners, rows))
+                self._on_device.append((_as_float64(torch.cat([vectors[row] for row in rows])), receive))
 
 
 def measure(tensors: Sequence[Tensor | None], *, norms_only: bool = False) -> Measurement:
@@ -109,30 +132,20 @@ class Numbers:
         return dict(zip(self.names, self.start().table[:, SUM].tolist(), strict=True))
 
 
-def measure_elements(vector: Tensor) -> Measurement:
-    """As `measure_numbers`, for the elements of one vector."""
-    result = Measurement(len(vector))
-    result.defer(list(range(len(vector))), [SUM], _as_float64(vector))
-    return result
-
-
 def fetch(measurements: Iterable[Measurement]) -> None:
     """Complete these measurements, with one transfer from each device that holds a part of them."""
     measurements = list(measurements)
     parts = defaultdict(list)
     for measurement in measurements:
-        for owners, columns, records in measurement._on_device:
-            parts[records.device].append((measurement.table, owners, columns, records))
+        for tensor, receive in measurement._on_device:
+            parts[tensor.device].append((tensor, receive))
         measurement._on_device = []
     for waiting in parts.values():
         with torch.no_grad():
-            host = torch.cat([records.reshape(-1) for *_, records in waiting]).cpu().numpy()
-        for table, owners, columns, records in waiting:
-            values, host = host[: records.numel()], host[records.numel() :]
-            complete = moments.empty(len(owners))
-            complete[:, columns] = values.reshape(len(owners), -1)
-            _mark_nonfinite(complete, only_if=list(columns) == [SQUARES])
-            moments.merge_into(table, owners, complete)
+            host = torch.cat([tensor.reshape(-1) for tensor, _ in waiting]).cpu().numpy()
+        for tensor, receive in waiting:
+            receive(host[: tensor.numel()])
+            host = host[tensor.numel() :]
     for measurement in measurements:
         _recheck(measurement)
 

@@ -43,6 +43,34 @@ def spread_of(tensor: Any) -> Spread:
     return Spread(shards, index)
 
 
+def copies_of(tensor: Any) -> tuple[int, bool]:
+    """How many ranks of a DTensor's mesh hold this rank's part of it, and whether this one is their first."""
+    mesh = tensor.device_mesh
+    dims = [dim for dim, placement in enumerate(tensor.placements) if placement.is_replicate()]
+    return prod(mesh.size(dim) for dim in dims), not any(mesh.get_local_rank(dim) for dim in dims)
+
+
+def keeps_replicas_equal(model: nn.Module) -> bool:
+    """Not under local SGD, or a DDP that spans only some ranks."""
+    wrappers: list[Any] = [m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
+    states = [state for ddp in wrappers for _, state in getattr(ddp, "_comm_hooks", ())]
+    is_local = any(hasattr(state, "start_localSGD_iter") for state in states)
+    return not is_local and all(
+        ddp.process_group.size() == torch.distributed.get_world_size() for ddp in wrappers
+    )
+
+
+def left_to_each_rank(model: nn.Module) -> set[int]:
+    """The `id`s of the parameters that DDP has been told to ignore."""
+    wrappers = [m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
+    return {
+        id(p)
+        for ddp in wrappers
+        for name, p in ddp.module.named_parameters()
+        if name in ddp.parameters_to_ignore
+    }
+
+
 def weight_of_term(tensor: Any) -> float:
     """What each rank must add to its term of a Partial DTensor, so that 1 is added to the whole."""
     placements = tensor.placements if is_dtensor(tensor) else ()

@@ -1,9 +1,10 @@
-"""Observations made of plain numbers, and a diagnosis to show them to."""
+"""Observations made of plain numbers, and the rules to show them to."""
 
 import numpy as np
 
 from lightning_gradlog.diagnosis.diagnosis import Diagnosis
-from lightning_gradlog.diagnosis.evidence import Layers, Observation, Sight
+from lightning_gradlog.diagnosis.evidence import Layers, Observation
+from lightning_gradlog.diagnosis.rule import Sight
 
 HEALTHY = {"a.weight": 1, "a.bias": 1, "b.weight": 1, "c.weight": 1, "d.weight": 1}
 
@@ -33,17 +34,18 @@ def everywhere(rms, **more):
     return step(dict.fromkeys(HEALTHY, rms), **more)
 
 
-def examined(steps, start=0, state=None, **sight):
-    diagnosis = Diagnosis(Sight(**sight), state, start)
+def examined(steps, start=0, state=None, ignore=(), **sight):
+    diagnosis = Diagnosis(Sight(**sight), state, start, ignore)
     for number, make in enumerate(steps, start):
         diagnosis.observe(0, make(number))
     return diagnosis
 
 
-def found(steps, finished=False):
-    """Each finding as its rule, severity, name and first step."""
-    return [finding[:4] for finding in examined(steps).findings(finished=finished)]
+def found(steps, finished=False, without=("loss_flat",)):
+    """Each finding as its rule, severity, name and first step. Most of these steps have a constant loss."""
+    findings = examined(steps).findings(finished=finished)
+    return [finding[:4] for finding in findings if finding.rule not in without]
 
 
 def message(steps):
-    return examined(steps).findings()[0].message
+    return next(finding.message for finding in examined(steps).findings() if finding.rule != "loss_flat")

@@ -1,6 +1,7 @@
 """How the rules' answers become findings, on plain numbers."""
 
 import json
+import re
 from math import inf, nan
 
 import pytest
@@ -57,23 +58,37 @@ def test_a_skipped_step_does_not_count_for_the_other_rules():
     assert rules([zero] * 10 + [skipped] + [zero] * 10) == ["zero_grad"]
 
 
+ONLY_IN_REAL_RUNS = [
+    "replica_drift",
+    "unobserved",
+    "unregistered",
+    "stuck_weights",
+    "double_softmax",
+    "broadcast",
+]
+
+
 def test_every_check_runs_when_it_has_what_it_needs():
-    assert reasons(examined([step(leftover=False, units={"relu": [Units(2, 3, 8)]})] * 20)) == {}
+    steps = [step(leftover=False, units={"relu": [Units(2, 3, 8)]})] * 100
+    assert list(reasons(examined(steps))) == ONLY_IN_REAL_RUNS
 
 
 def test_a_short_run_says_which_checks_needed_more_steps():
     missing = reasons(examined([step(leftover=False)] * 19))
-    assert list(missing) == ["vanishing", "dead_units", "zero_grad", "spike"]
-    assert all("20 steps" in reason for reason in missing.values())
+    counts = {
+        rule: re.search(r"(\d+) steps", why)[1]
+        for rule, why in missing.items()
+        if rule not in ONLY_IN_REAL_RUNS
+    }
+    at_20 = ["vanishing", "dead_units", "zero_grad", "loss_rising", "spike", "loss_spike"]
+    assert counts == dict.fromkeys(at_20, "20") | {"loss_flat": "100", "fading": "60"}
 
 
 def test_checks_that_lack_their_input_say_what_to_turn_on():
-    diagnosis = examined([OK] * 30, every_step=False, outputs=False, optimizers=False)
-    assert reasons(diagnosis) == {
-        "not_in_optimizer": "needs the recorder's `optimizer`",
-        "stale_grad": "needs guard=True",
-        "dead_units": 'needs track="output"',
-        "spike": "needs guard=True",
+    missing = reasons(examined([OK] * 100, every_step=False, optimizers=False))
+    assert {rule: why for rule, why in missing.items() if "`" in why or "=" in why} == {
+        **dict.fromkeys(["not_in_optimizer", "stuck_weights"], "needs the recorder's `optimizer`"),
+        **dict.fromkeys(["stale_grad", "spike", "loss_spike"], "needs guard=True"),
     }
 
 

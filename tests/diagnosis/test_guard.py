@@ -70,8 +70,12 @@ def test_findings_do_not_depend_on_the_interval(kernel):
 @pytest.mark.parametrize(
     ("factor", "loss", "words"),
     [
-        (math.nan, mse, "the first is 'net.fc2.bias'. The loss was already nan"),
-        (0, root_of_zero_if_marked, "the last finite one is 'net.fc2.weight'. The loss was finite"),
+        (math.nan, mse, "The batch holds NaN or inf: 15 in batch[1]."),
+        (
+            0,
+            root_of_zero_if_marked,
+            "the first is 'net.fc1.weight'",
+        ),
     ],
     ids=["forward", "backward"],
 )
@@ -95,7 +99,11 @@ def test_a_spike_between_samples_is_recorded_in_full_without_a_warning():
 def test_a_spike_smaller_than_the_five_largest_gets_no_rows():
     heights = {51 * n: 10.0**power for n, power in enumerate([7, 6, 5, 4, 3, 2, 8], start=1)}
     standing = Module(optimizer=lambda net: torch.optim.SGD(net.parameters(), 0))
-    run = fit(standing, with_targets_times(heights, 360), monitor(every_n_steps=1000))
+    run = fit(
+        standing,
+        with_targets_times(heights, 360),
+        monitor(every_n_steps=1000, ignore=["stuck_weights", "loss_flat", "loss_spike"]),
+    )
     assert logged_steps(run) == [0, 51, 102, 153, 204, 255, 357]
     assert run.findings["first_step"].tolist() == [357, 51, 102, 153, 204]
 
@@ -142,9 +150,9 @@ def test_without_the_guard_only_samples_are_examined():
     assert unchecked()["stale_grad"] == unchecked()["spike"] == "needs guard=True"
 
 
-def test_a_healthy_run_lists_dead_units_as_the_one_check_that_could_not_run():
+def test_a_healthy_run_lists_the_checks_that_could_not_run():
     assert fit(Module(), batches(25), monitor(every_n_steps=None)).findings.empty
-    assert unchecked() == {"dead_units": 'needs track="output"'}
+    assert list(unchecked()) == ["replica_drift", "dead_units", "loss_flat", "fading"]
 
 
 @pytest.mark.parametrize(("pause", "later"), [(10, ["vanishing", "no_grad"]), (50, ["no_grad"])])

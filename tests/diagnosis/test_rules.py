@@ -34,9 +34,9 @@ def test_nonfinite_names_the_first_step_and_where_the_backward_went_bad(bad):
     ("steps", "words"),
     [
         ([OK, everywhere(nan, loss=0.5)], "finite (0.5), so it arose in the backward pass"),
-        ([OK, everywhere(nan, loss=nan)], "already nan, so it arose in the forward pass: check this batch"),
+        ([OK, everywhere(nan, loss=nan)], "already nan, so it arose in the forward pass. Check this batch"),
         ([OK, everywhere(nan, loss=None)], "Check the batch and the learning rate"),
-        ([OK, everywhere(9e3), everywhere(nan, loss=nan)], "check this batch"),
+        ([OK, everywhere(9e3), everywhere(nan, loss=nan)], "Check this batch"),
         (
             [OK, everywhere(2e4), everywhere(nan, loss=nan)],
             "from 2.2e+00 to 4.5e+04, so the training diverged",
@@ -184,3 +184,53 @@ def test_ever_larger_spikes_ask_for_rows_50_times_at_most():
         wanted.append(diagnosis.wants_rows(0, seen))
         diagnosis.observe(0, seen)
     assert wanted == [True] * 50 + [False] * 30
+
+
+def losses(*levels):
+    """So many steps at each level, with a ripple."""
+    return [step(loss=level * (1 + 0.02 * (-1) ** n)) for count, level in levels for n in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("levels", "severity"),
+    [
+        ([(40, 0.5), (30, 9)], "warning"),
+        ([(5, 2.3), (35, 0.5), (30, 4)], "warning"),
+        ([(3, 1), (27, 50)], "warning"),
+        ([(40, -1), (30, 9)], "warning"),
+        ([(5, 2.3), (35, 0.2), (30, 2.3)], "note"),
+        ([(40, 0.5), (30, 9), (30, 0.4)], "note"),
+        ([(40, 0.5), (9, 900), (60, 0.5)], None),
+        ([(5, 2.3), (35, 1e-4), (60, 1e-2)], None),
+        ([(40, -1), (60, -30)], None),
+    ],
+)
+def test_loss_rising_takes_a_loss_that_stays_far_above_its_start(levels, severity):
+    assert [f[1] for f in found(losses(*levels)) if f[0] == "loss_rising"] == ([severity] if severity else [])
+
+
+def test_with_several_optimizers_a_rising_loss_is_only_a_note():
+    findings = examined(losses((40, 0.5), (30, 9)), has_rivals=True).findings()
+    assert {finding.severity for finding in findings} == {"note"}
+
+
+def test_loss_flat_takes_100_steps_and_is_withdrawn_when_the_loss_falls():
+    assert found(losses((99, 2.3)), without=()) == []
+    assert found(losses((100, 2.3)), without=()) == [("loss_flat", "note", "", 0)]
+    assert found(losses((100, 2.3), (40, 2.0)), without=()) == []
+    assert found(losses((2, 9), (100, 2.3)), without=()) == []
+
+
+def test_loss_spike_is_a_leap_of_the_loss_without_one_of_the_gradient():
+    assert found([OK] * 30 + [step(loss=215.0)]) == [("loss_spike", "note", "", 30)]
+    assert "215 times the median" in message([OK] * 30 + [step(loss=215.0)])
+    assert found([OK] * 30 + [step(loss=9.0)]) == []
+    assert [f[0] for f in found([OK] * 30 + [everywhere(50, loss=215.0)])] == ["spike"]
+
+
+def test_fading_takes_a_part_that_fades_while_the_rest_holds_or_the_loss_stays():
+    faded = {"a.weight": 5e-3, "b.weight": 5e-3}
+    assert found([OK] * 20 + [step(faded)] * 40) == [("fading", "note", "a.weight", 40)]
+    assert found([OK] * 20 + [step(dict.fromkeys(faded, 2e-2))] * 40) == []
+    assert found([OK] * 20 + [everywhere(1e-4, loss=1e-3)] * 40) == []
+    assert [f[0] for f in found([OK] * 20 + [everywhere(1e-4)] * 40)] == ["fading"]

@@ -1,7 +1,8 @@
-"""The quick part of `benchmarks.findings`: real trainings on the digits, at default settings."""
+"""The quick parts of `benchmarks.findings` and `benchmarks.study`: real trainings, at default settings."""
 
 import pytest
 
+from benchmarks import study
 from benchmarks.trainings.healthy import HEALTHY
 from benchmarks.trainings.sick import SICK
 
@@ -47,3 +48,24 @@ def test_a_sick_training_gets_its_cause_and_no_other_alarm(name):
 def test_a_healthy_training_gets_no_alarm(name):
     outcome = HEALTHY[name].run(seed=0)
     assert HEALTHY[name].passes(outcome), outcome
+
+
+@pytest.mark.parametrize(
+    ("model", "faults"),
+    [
+        ("llama", list(study.FAULTS)),
+        ("bert", ["NaN in forward", "NaN in backward", "shrunk gradient"]),
+        ("t5", ["NaN in backward", "detached output"]),
+        ("resnet", ["NaN in batch", "rounded output", "weights put back"]),
+        ("mixtral", []),
+    ],
+)
+def test_architectures_that_we_did_not_write_are_quiet_and_their_faults_named(model, faults):
+    pytest.importorskip("transformers")
+    healthy = study.run_healthy(study.MODELS[f"transformers/{model}"])
+    assert (healthy.status, healthy.outcome.findings) == ("quiet", [])
+    statuses = {name: study.run_fault(healthy, study.FAULTS[name]).status for name in faults}
+    inapplicable = (
+        {"NaN in batch": "not applicable"} if model == "llama" else {}
+    )  # Its batch has only tokens.
+    assert statuses == dict.fromkeys(faults, "right") | inapplicable

@@ -321,6 +321,27 @@ def traffic(name):
     leave(name, found)
 
 
+def drifting(name, tensor=1):
+    """From step 1 on, one rank has another `gain`."""
+
+    def nudge(trainer):
+        trainer.lightning_module.net.gain.data.add_(1e-5 * (trainer.global_rank == 1))
+
+    class Parallel(Module):
+        def configure_model(self):
+            if tensor > 1:
+                parallelize_module(
+                    self.net,
+                    self.device_mesh["tensor_parallel"],
+                    {"fc1": ColwiseParallel(output_layouts=Replicate())},
+                )
+
+    strategy = (
+        ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=tensor) if tensor > 1 else "ddp"
+    )
+    on_ranks(Parallel(Net(), mse), monitor(dirpath=name, every_n_steps=2), At(1, nudge), strategy=strategy)
+
+
 def dying(name):
     ddp_options = {"dirpath": name, "every_n_steps": 1}
     on_ranks(
@@ -355,6 +376,8 @@ SCENARIOS = {
     "fsdp2_and_tensor_parallel": partial(meshed, data=2, tensor=2),
     "plain_ddp": partial(plain, wrapper="ddp"),
     "plain_fsdp2": partial(plain, wrapper="fsdp2"),
+    "drifting": drifting,
+    "drifting_tensor_parallel": partial(drifting, tensor=2),
     "noise_grad": partial(noise, target="grad"),
     "noise_output_grad": partial(noise, target="output_grad"),
     "noise_sharded": partial(noise, target="grad", sharded=True),

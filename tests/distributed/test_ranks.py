@@ -132,6 +132,13 @@ def test_a_nan_on_one_rank_is_recorded_and_treated_alike_on_all(results, layout,
     assert run.wide("nonfinite")["net.fc1.weight"].to_dict() == {0: 0, 2: 32}
 
 
+@pytest.mark.parametrize("name", ["drifting", "drifting_tensor_parallel"])
+def test_weights_that_drift_apart_on_one_rank_are_an_error(results, name):
+    require(name)
+    findings = read(results / name).findings
+    assert findings.iloc[:, :4].to_numpy().tolist() == [["replica_drift", "error", "net.gain", 2]]
+
+
 def test_all_ranks_fail_before_the_first_step_if_rank_0_cannot_write(results):
     assert all("Cannot write the gradient log" in message for message in left(results, "unwritable"))
 
@@ -154,7 +161,7 @@ def test_collectives_do_not_grow_with_the_layers_and_carry_no_tensors(results):
     traffic = left(results, "traffic")[0]
     counts = {key: (seen["guard"], seen["sample"]) for key, seen in traffic.items()}
     for depth in (2, 20):
-        assert counts[f"False 1 {depth}"] == counts[f"False 6 {depth}"] == (0, 3)
+        assert counts[f"False 1 {depth}"] == counts[f"False 6 {depth}"] == (0, 4)
         assert (counts[f"True 1 {depth}"], counts[f"True 6 {depth}"]) == ((1, 5), (1, 9))
     assert max(seen["largest"] for seen in traffic.values()) < 64 * 64
 

@@ -9,7 +9,7 @@ import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_gradlog import GradlogWarning, read, schema
-from lightning_gradlog.diagnosis.diagnosis import RULES
+from lightning_gradlog.diagnosis.rules import RULES
 from lightning_gradlog.recording.session import Session
 from lightning_gradlog.signals import SIGNALS
 from tests.diagnosis.test_guard import twice_sick
@@ -82,10 +82,10 @@ def test_steps_that_are_judged_long_after_they_were_measured_give_the_same_log(m
 
     at_once, waiting, judge, close = train("at-once"), [], Session._judge, Session.close
 
-    def judge_all_and_close(session, failed):
+    def judge_all_and_close(session, **how):
         for step in waiting:
             judge(session, step)
-        close(session, failed=failed)
+        close(session, **how)
 
     monkeypatch.setattr(Session, "_judge", lambda _, step: waiting.append(step))
     monkeypatch.setattr(Session, "after_step", lambda _: None)

@@ -39,7 +39,7 @@ class Unregistered(Unmoved):
             vars(self.layer)[name] = parameter
 
     def is_right_name(self, name, probe):
-        return name in probe.names_of(self.place)
+        return name in probe.names_of(self.place) or name.rpartition(".")[0] in probe.names_of(self.place)
 
 
 class Stuck(Unmoved):

@@ -51,7 +51,7 @@ class _Page:
 
     def add_verdict(self, log: LogContents, grids: dict[str, Grid]) -> None:
         findings = log.metadata.findings
-        tone = styles.GOOD if verdict.was_checked(log) else styles.NOTE
+        tone = styles.GOOD if verdict.is_all_clear(log) else styles.NOTE
         if verdict.is_alarming(log):
             tone = styles.SEVERITIES[findings[0].severity]
         self._add_line(verdict.tally(log), verdict.extent(log, grids), tone._replace(size=15), tone)

@@ -12,8 +12,7 @@ from torch import Tensor
 from ...diagnosis.evidence import Units
 from ...schema import Floats
 from ...tensors import moments, sharding
-from ...tensors.measure import Measurement, measure, measure_elements
-from ...tensors.moments import SUM
+from ...tensors.measure import Elements, Measurement, measure
 
 
 class Key(NamedTuple):
@@ -34,7 +33,7 @@ class _Tensors:
 
     measurements: list[Measurement] = field(default_factory=list)
     tensors: list[Tensor] = field(default_factory=list)
-    unit_peaks: list[tuple[int, int, Measurement]] = field(default_factory=list)
+    unit_peaks: list[tuple[int, int, Elements]] = field(default_factory=list)
 
 
 class Calls:
@@ -69,7 +68,7 @@ class Calls:
             # In three dimensions, channels come second after a convolution and last after a linear layer.
             for axis in (1, 2) if local.dim() == 3 else (1,):
                 peaks = local.amax([dim for dim in range(local.dim()) if dim != axis])
-                calls.unit_peaks.append((axis, len(local), measure_elements(peaks)))
+                calls.unit_peaks.append((axis, len(local), Elements([peaks])))
 
     def expect(self, key: Key, tensor: Tensor, doubtful: bool) -> None:
         self._arrivals.setdefault(key.name, len(self._arrivals))
@@ -136,14 +135,13 @@ def _merged(measurements: list[Measurement]) -> Floats:
     return table.reshape(-1)
 
 
-def _units(peaks: list[tuple[int, int, Measurement]]) -> list[Units]:
+def _units(peaks: list[tuple[int, int, Elements]]) -> list[Units]:
     """One entry for each axis and width: a ReLU module may serve several layers."""
     found: dict[tuple[int, int], Units] = {}
     for axis, examples, measurement in peaks:
-        is_active = measurement.table[:, SUM] != 0
-        active = int.from_bytes(np.packbits(is_active).tobytes(), "big")
+        is_active = measurement.values != 0
         before = found.get((axis, len(is_active)), Units(0, 0, 0))
         found[axis, len(is_active)] = Units(
-            len(is_active), before.active | active, before.examples + examples
+            len(is_active), before.active | Units.bits(is_active), before.examples + examples
         )
     return list(found.values())

@@ -88,7 +88,7 @@ class Activations(Signal):
             name = f"{key.name}@tp{ranks.rank_in_batch}" if self._is_split(key) else key.name
             if self._is_split(key) or ranks.rank_in_batch == 0:
                 step.tensor_parts.append(TensorPart(key.kind, name, tensor).divided(divisors[key.kind]))
-        step.evidence["units"] = calls.units()
+        step.evidence.setdefault("units", {}).update(calls.units())
 
     def _merge_ranks(
         self, records: dict[Key, Floats], numbers: dict[str, float]

@@ -7,16 +7,16 @@ import numpy as np
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from ..model.inventory import Inventory
-from ..options import Options
-from ..step.loop import Loop
-from ..step.reading import Reading
-from ..step.signal import Signal
-from ..step.step import Step
-from ..tensors import sharding
-from ..tensors.hooks import untraced
-from ..tensors.measure import Measurement, measure
-from ..tensors.moments import SQUARES
+from ...model.inventory import Inventory
+from ...options import Options
+from ...step.loop import Loop
+from ...step.reading import Reading
+from ...step.signal import Signal
+from ...step.step import Step
+from ...tensors import sharding
+from ...tensors.hooks import untraced
+from ...tensors.measure import Measurement, measure
+from ...tensors.moments import SQUARES
 
 _MOST_LOOKS = 64
 

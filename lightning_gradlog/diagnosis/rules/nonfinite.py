@@ -1,0 +1,155 @@
+"""The rule for gradients that are not numbers."""
+
+import math
+from typing import Any
+
+from ...notices import counted, listed
+from ..evidence import Observation, Origin
+from ..rule import Rule
+from ..structure import RISKY
+
+_LOOK_CLOSER = 'With on_nonfinite="raise", the monitor looks for the operation.'
+
+
+class NonFinite(Rule):
+    """A gradient has NaN or inf, and no loss scaler is about to get rid of it."""
+
+    id = "nonfinite"
+    hides = ("loss_flat", "fading")
+    # A scaler halves its scale at each overflow. If that does not help, the scale is not the cause.
+    LONGEST_STREAK, STREAK_WITHOUT_SCALING = 40, 3
+    # Growth since the first step that no healthy run comes near. LoRA reaches some hundreds.
+    DIVERGENCE = 1e4
+
+    def initial_state(self) -> dict[str, Any]:
+        return {"streak": 0, "since": 0, "first_norm": 0.0, "last_norm": 0.0, "is_clipped": False}
+
+    def wants_rows(self, seen: Observation) -> bool:
+        if seen.scale is None or not seen.skipped:
+            return seen.is_spoiled
+        limit = self.STREAK_WITHOUT_SCALING if seen.scale <= 1 else self.LONGEST_STREAK
+        return bool(self.state["streak"] + 1 >= limit)
+
+    def observe(self, seen: Observation) -> None:
+        fires = self.wants_rows(seen)
+        self.state["steps"] += 1
+        self.state["streak"] = self.state["streak"] + 1 if seen.skipped else 0
+        self.state["is_clipped"] |= seen.last_update is not None and seen.last_update.was_clipped
+        if self.state["streak"] <= 1:
+            self.state["since"] = seen.step
+        if fires and not self.state["found"]:
+            self.report("error", *self.describe(seen))
+        if not (fires or seen.skipped):
+            self.state["first_norm"] = self.state["first_norm"] or seen.total_norm
+            self.state["last_norm"] = seen.total_norm
+
+    def describe(self, seen: Observation) -> tuple[str, int, str]:
+        """The layer, the first step and the message."""
+        if seen.skipped:
+            first_step = self.state["since"]
+            what = (
+                f"The loss scaler has skipped {self.state['streak']} steps in a row since step {first_step}, "
+                f"down to a scale of {seen.scale:g}, so nothing is being learned."
+            )
+        else:
+            first_step, bad = seen.step, int((seen.nonfinite & seen.has_grad).sum())
+            total = counted(int(seen.has_grad.sum()), "gradient")
+            what = f"At step {first_step}, NaN or inf appeared in {bad} of {total}."
+        name, why = self._cause(seen)
+        return name, first_step, f"{what} {why}"
+
+    def observe_crash(self, step: int, origin: Origin) -> None:
+        place = f", {origin.detail}." if origin.detail else f". {_LOOK_CLOSER}"
+        why = self._earlier_cause(origin) or f"It arose in the forward pass{place}"
+        self.report("error", origin.name, step, f"At step {step}, the model raised an error about NaN. {why}")
+
+    def _earlier_cause(self, origin: Origin) -> str | None:
+        """If it lies before this step's forward."""
+        first, last = self.state["first_norm"], self.state["last_norm"]
+        if origin.phase == "batch":
+            return f"The batch holds NaN or inf: {origin.detail}. Clean it, or skip such batches."
+        if last > self.DIVERGENCE * first:
+            is_clipped = self.sight.is_clipped or self.state["is_clipped"]
+            remedies = " or a warm-up" if is_clipped else ", a warm-up or gradient clipping"
+            return (
+                f"The total norm had grown from {first:.1e} to {last:.1e}, so the training diverged: try a "
+                f"lower learning rate{remedies}."
+            )
+        if origin.phase == "weights":
+            return f"Before that, the weights were not finite {origin.detail}. {self._blame(origin)}"
+        return None
+
+    def _cause(self, seen: Observation) -> tuple[str, str]:
+        origin = seen.origin or Origin("")
+        if why := self._earlier_cause(origin):
+            return origin.name, why
+        is_finite = seen.loss is not None and math.isfinite(seen.loss)
+        loss = f"The loss was finite ({seen.loss:.3g})" if is_finite else f"The loss was already {seen.loss}"
+        if origin.phase == "backward":
+            return origin.name, (
+                f"{loss}. It arose in the backward pass, {origin.detail}: that operation has no finite "
+                "derivative at its input. Keep the input away from there, with a small epsilon or a clamp."
+            )
+        if origin.phase == "forward" or not (is_finite or seen.loss is None):
+            advice = (
+                origin.advice or "Look there for a log, root or division at or below zero, or an overflow."
+            )
+            if seen.skipped:
+                advice = "No scale helps with that: look for values past float16's 65,504, or try bfloat16."
+            elif not origin.detail:
+                advice = f"Check this batch, and the model for a log or division at zero. {_LOOK_CLOSER}"
+            place = f", {origin.detail}" if origin.detail else ""
+            joint = ", but" if is_finite else ", so"
+            return origin.name, f"{loss}{joint} it arose in the forward pass{place}. {advice}"
+        name, place = _backward_front(seen)
+        if seen.loss is None:
+            return (
+                name,
+                f"{place}Check the batch and the learning rate, and give the loss to have it checked too.",
+            )
+        elsewhere = ", on another rank," if self.sight.several_ranks else ","
+        return name, (
+            f"{place}{loss}, so it arose in the backward pass{elsewhere} or in a forward value that the loss "
+            f"does not use, such as a fully masked row of attention. {_LOOK_CLOSER}"
+        )
+
+    def _blame(self, origin: Origin) -> str:
+        if not self.state["last_norm"]:
+            return "No step had come before, so look at their initialization or the checkpoint."
+        if not self.sight.every_step:
+            return "That began since the last sample; guard=True finds the step."
+        advice = (
+            origin.advice or "Look at the optimizer's settings and state, and at code that edits weights."
+        )
+        return f"The gradients before were finite, so the optimizer's last step spoiled them. {advice}"
+
+
+def _backward_front(seen: Observation) -> tuple[str, str]:
+    """The first parameter that NaN reaches going backward, and sentences on what lies just after it."""
+    structure, layers = seen.structure, seen.layers
+    bad, finite = (layers.named(seen.has_grad & mask) for mask in (seen.nonfinite, ~seen.nonfinite))
+    if not (places := structure.nodes_of(bad)):
+        return (bad[-1] if bad else ""), ""
+    # NaN flows into everything upstream, so it did not pass a node that a finite gradient comes from.
+    finite_places = structure.nodes_of(finite)
+    passed = structure.downstream(finite_places) if structure.is_exact else set()
+    reached = set(places) - passed or set(places)
+    # A shared parameter may have got it in any of its uses, so those count only after a sure one.
+    sure = [
+        own[0] for name in bad if len(own := [p for p in structure.uses.get(name, ()) if p in reached]) == 1
+    ]
+    front = max(reached & structure.downstream([max(sure)]) if sure else reached)
+    name = next(name for name in structure.nodes[front].parameters if name in bad)
+    after = structure.downstream([front])
+    text = f"Going backward, the first is {name!r}"
+    if later := after.intersection(finite_places) - {front}:
+        text += (
+            f", and the last finite one is {next(n for n in structure.parameters_of(later) if n in finite)!r}"
+        )
+    if not structure.is_exact:
+        text += ", as far as the order of the layers is known"
+    elif front not in sure:
+        text += " (it runs more than once, so another layer that does may be the true first)"
+    between = sorted(after - passed)
+    suspects = dict.fromkeys(op for place in between if (op := structure.nodes[place].operation) in RISKY)
+    return name, f"{text}. " + (f"Just after it, suspect {listed(suspects)} at zero. " if suspects else "")

@@ -1,0 +1,134 @@
+"""What feeds what in a model, as plain data from its autograd graph."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+# Operations that move values about, or convert them, and compute nothing.
+REARRANGING = frozenset(
+    {
+        "T",
+        "Transpose",
+        "Permute",
+        "View",
+        "UnsafeView",
+        "ReshapeAlias",
+        "Unsqueeze",
+        "Expand",
+        "ToCopy",
+        "Clone",
+        "Squeeze",
+        "Alias",
+    }
+)
+
+
+# Operations that make NaN or inf out of finite values, going forward or backward.
+RISKY = frozenset(
+    "Acos Acosh Asin Atan2 Atanh Cdist Div Exp LinalgCholeskyEx LinalgEigh LinalgInvEx LinalgSvd "  # noqa: SIM905
+    "LinalgVectorNorm Log Log10 Log1P Log2 Logit Logsumexp Norm Pow Reciprocal Rsqrt Sqrt Std Xlogy".split()
+)
+
+
+class Node(NamedTuple):
+    """One operation of the forward pass.
+
+    Attributes:
+        sources: The operations whose results it takes, by their place in the structure.
+        parameters: Those that it uses, also through a transpose or a cast, in model order.
+        shape: Of its result, if torch tells.
+    """
+
+    operation: str
+    sources: tuple[int, ...] = ()
+    parameters: tuple[str, ...] = ()
+    shape: tuple[int, ...] | None = None
+
+
+class Stray(NamedTuple):
+    """A parameter in the graph that the model has not registered. It has no `name` if nothing holds it."""
+
+    name: str
+    in_optimizer: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """The operations that lead to a loss, in the order of the forward pass.
+
+    Attributes:
+        is_exact: False if some of the graph is hidden, as by compiling, and stands here as a plain chain.
+        reached: If that chain has parameters that the loss may not depend on, those that it surely does.
+    """
+
+    nodes: Sequence[Node]
+    is_exact: bool = True
+    strays: Sequence[Stray] = ()
+    reached: Sequence[str] | None = None
+
+    @classmethod
+    def chain(cls, names: Sequence[str]) -> "Structure":
+        """The guess that each parameter feeds the next."""
+        return cls([Node("", (n - 1,) if n else (), (name,)) for n, name in enumerate(names)], is_exact=False)
+
+    @cached_property
+    def uses(self) -> dict[str, list[int]]:
+        """The nodes of each parameter. The keys are in the order of first use."""
+        uses: dict[str, list[int]] = {}
+        for place, node in enumerate(self.nodes):
+            for name in node.parameters:
+                uses.setdefault(name, []).append(place)
+        return uses
+
+    @property
+    def in_graph(self) -> Iterable[str]:
+        """The parameters that backward is known to reach."""
+        return self.uses if self.reached is None else self.reached
+
+    @cached_property
+    def users(self) -> list[list[int]]:
+        users: list[list[int]] = [[] for _ in self.nodes]
+        for place, node in enumerate(self.nodes):
+            for source in node.sources:
+                users[source].append(place)
+        return users
+
+    def upstream(self, places: Iterable[int]) -> set[int]:
+        """These nodes and all that feed them."""
+        return _reachable(places, [node.sources for node in self.nodes])
+
+    def downstream(self, places: Iterable[int]) -> set[int]:
+        """These nodes and all that they feed."""
+        return _reachable(places, self.users)
+
+    def nodes_of(self, names: Iterable[str]) -> list[int]:
+        return [place for name in names for place in self.uses.get(name, ())]
+
+    def parameters_of(self, places: Iterable[int]) -> list[str]:
+        """In the order of the forward pass."""
+        return list(dict.fromkeys(name for place in sorted(places) for name in self.nodes[place].parameters))
+
+    def layer_at(self, place: int) -> str:
+        """The last parameter to have had a part in this node's result, or nothing."""
+        having = [source for source in self.upstream([place]) if self.nodes[source].parameters]
+        return self.nodes[max(having)].parameters[0] if having else ""
+
+    def computed_by(self, place: int, also: Sequence[str] = ()) -> int:
+        """The node whose values this one holds: itself, unless it only rearranges them or is among `also`."""
+        while (node := self.nodes[place]).sources and (
+            node.operation in REARRANGING or node.operation in also
+        ):
+            place = node.sources[0]
+        return place
+
+
+def _reachable(start: Iterable[int], edges: Sequence[Sequence[int]]) -> set[int]:
+    found = set(start)
+    waiting = list(found)
+    while waiting:
+        for place in edges[waiting.pop()]:
+            if place not in found:
+                found.add(place)
+                waiting.append(place)
+    return found

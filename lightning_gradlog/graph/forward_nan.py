@@ -1,0 +1,110 @@
+"""Finding where a forward pass made NaN or inf, from the tensors that its graph has saved for backward."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..diagnosis.evidence import Origin
+from ..diagnosis.structure import REARRANGING, RISKY, Structure
+from ..model.inventory import Inventory
+from ..notices import listed
+from ..tensors import sharding
+from .structure import nodes_of
+from .walk import functions_behind, held_tensors
+
+# Operations that do not save their result, with the input that shows whether that was finite.
+_DOMAINS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
+    **dict.fromkeys(["Log", "Log2", "Log10"], ("self", lambda x: x <= 0)),
+    **dict.fromkeys(["Acos", "Asin", "Atanh"], ("self", lambda x: x.abs() > 1)),
+    "Log1P": ("self", lambda x: x <= -1),
+    "Div": ("other", lambda x: x == 0),
+}
+_RESULTS = ("result", "result0", "output")
+_SOFTMAXES = ("Softmax", "LogSoftmax", "SafeSoftmax")
+
+
+def find_forward_nan(loss: Tensor, inventory: Inventory) -> tuple[Origin, bool]:
+    """Before the backward of a loss that is not finite. Also says whether finite values surely made it."""
+    functions = functions_behind([loss.grad_fn])
+    structure = Structure(nodes_of(functions, inventory)[0])
+    finite, infinite, broken, entering = _states(functions, structure)
+    place = min(broken | entering.keys(), default=len(functions) - 1)
+    while True:
+        node, region, bad_inputs = structure.nodes[place], {place}, []
+        waiting = list(node.sources)
+        while waiting:
+            if (source := waiting.pop()) in infinite:
+                bad_inputs.append(source)
+            elif source not in finite and source not in region:
+                region.add(source)
+                waiting += structure.nodes[source].sources
+        # A mask puts -inf into a softmax on purpose. Elsewhere, follow it to where it was made.
+        if not bad_inputs or node.operation in _SOFTMAXES:
+            return _origin(structure, place, region, entering.get(place))
+        place = min(bad_inputs)
+
+
+def _states(
+    functions: list[Any], structure: Structure
+) -> tuple[set[int], set[int], set[int], dict[int, str]]:
+    """The nodes whose results are known to be finite, to hold -inf, and to hold NaN or inf.
+
+    Last come those that take NaN or inf from outside the graph, with the name of that argument.
+    """
+    places = {function: place for place, function in enumerate(functions)}
+    finite, infinite, broken, entering = set[int](), set[int](), set[int](), {}
+    for place, function in enumerate(functions):
+        domain = _DOMAINS.get(structure.nodes[place].operation)
+        for name, saved in held_tensors(function):
+            values = sharding.own_part(saved.detach())
+            if not _is_readable(values):
+                continue
+            maker = place if name in _RESULTS else places.get(saved.grad_fn)
+            if domain and name == domain[0] and domain[1](values).any():
+                broken.add(place)
+            if not (values < torch.inf).all():
+                if maker is not None:
+                    broken.add(maker)
+                elif not name.startswith("result") and name not in ("logsumexp", "log_sumexp"):
+                    entering[place] = name
+            elif maker is not None:
+                (finite if values.isfinite().all() else infinite).add(maker)
+    return finite - broken - infinite, infinite - broken, broken, entering
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    """FSDP frees the memory behind weights that the graph has saved. Reading it would crash the process."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return False
+    last = tensor.storage_offset() + sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return tensor.is_floating_point() and tensor.untyped_storage().nbytes() > last * tensor.element_size()
+
+
+def _origin(structure: Structure, place: int, region: set[int], argument: str | None) -> tuple[Origin, bool]:
+    """`region` is the node that is known to be bad, and those before it of which nothing is known."""
+    operations = [structure.nodes[each].operation for each in sorted(region)]
+    operation, layer = structure.nodes[place].operation, structure.layer_at(place)
+    if {"CompiledFunction", "CheckpointFunction"}.intersection(operations):
+        return Origin("forward"), False
+    if argument:
+        detail = (
+            f"where {operation}, at or after {layer!r}, was given NaN or inf in a tensor that needs no "
+            f"gradient (its argument {argument!r})"
+        )
+        return Origin(
+            "forward", layer, detail, "Look at the data, buffers and frozen layers that feed it."
+        ), False
+    computing = [name for name in operations if name not in REARRANGING]
+    suspects = list(dict.fromkeys(name for name in computing if name in RISKY or name in _SOFTMAXES))
+    layers = {structure.nodes[each].parameters[0] for each in region if structure.nodes[each].parameters}
+    if is_sure := (operation in _DOMAINS and len(suspects) == 1 and len(layers) <= 1) or len(computing) == 1:
+        detail = f"in {computing[-1]}, {'of' if structure.nodes[place].parameters else 'after'} {layer!r}"
+    else:
+        detail = f"at or {'before' if len(layers) > 2 else 'just after'} {layer!r}"
+        detail += f", where {listed(suspects)} can make it" if suspects else ""
+    advice = "A softmax gives NaN for a row that is masked whole." if set(suspects) & set(_SOFTMAXES) else ""
+    return Origin("forward", layer, detail if layer else f"in {operation}", advice), is_sure

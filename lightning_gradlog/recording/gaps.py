@@ -1,0 +1,54 @@
+"""Noticing that weights change while no step is seen."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..diagnosis.evidence import Gap
+from ..model.selection import Selection
+from ..schema import Floats
+from ..tensors import sharding
+from ..tensors.measure import moments_of
+
+_SHORTEST_GAP = 4
+
+
+class GapWatch:
+    """A count of the batches since each optimizer's last step, with a look at its weights if that grows long.
+
+    Long accumulation and a discriminator that starts late leave such gaps too, but no weight changes in
+    them. The looks come at doubling distances, so they cost next to nothing.
+    """
+
+    def __init__(self) -> None:
+        self._batches: Counter[int] = Counter()
+        self._next_look: dict[int, int] = {}
+        self._last_look: dict[int, tuple[int, list[int], Floats]] = {}
+
+    def note_step(self, optimizer: int) -> None:
+        self._batches[optimizer] = 0
+        self._last_look.pop(optimizer, None)
+
+    def before_batch(self, selection: Selection, step: int) -> Iterator[tuple[int, Gap]]:
+        inventory = selection.inventory
+        for optimizer in range(max(len(selection.by_optimizer), 1)):
+            self._batches[optimizer] += 1
+            if (batches := self._batches[optimizer]) < self._next_look.get(optimizer, _SHORTEST_GAP):
+                continue
+            self._next_look[optimizer] = 2 * batches
+            # What another optimizer holds, or is an averaged copy of that, has a reason to change.
+            own = [optimizer] if selection.by_optimizer else []
+            indices = [
+                i
+                for i in selection.indices
+                if list(inventory.homes[i]) == own and inventory.tensors[i].requires_grad
+            ]
+            table = moments_of([sharding.own_part(weight) for weight in inventory.weights(indices)])
+            then, known, before = self._last_look.get(optimizer, (0, [], table))
+            self._last_look[optimizer] = batches, indices, table
+            if known == indices and (rows := np.flatnonzero((before != table).any(axis=1)).tolist()):
+                yield (
+                    optimizer,
+                    Gap(step, batches - then, [inventory.names[indices[r]] for r in rows], inventory.names),
+                )

@@ -1,0 +1,1 @@
+"""Signals that fill no table, and let the rules see more."""

@@ -1,0 +1,60 @@
+"""The structure of the model, from the autograd graph of its loss."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from ...diagnosis.structure import Structure
+from ...graph.structure import structure_of
+from ...options import Options
+from ...schema import Mask
+from ...step.loop import Loop
+from ...step.signal import Signal
+from ...step.step import Step
+
+# A step under manual optimization may follow several backwards, each with a graph of its own.
+_MOST_GRAPHS = 4
+
+
+class Graph(Signal):
+    """A walk of the graph at each checked step, when the model changes, and at a step with NaN.
+
+    The nodes outlive their backward, which frees only their tensors. So the walk can wait for the step.
+    """
+
+    def __init__(self, options: Options, loop: Loop) -> None:
+        super().__init__(options, loop)
+        self._roots: list[Any] = []
+        self._has_stepped = False
+        self._known: dict[int, tuple[Structure, object, Mask]] = {}
+
+    def with_loss(self, loss: Tensor | float) -> None:
+        if self._has_stepped:
+            self.end_batch()
+        if isinstance(loss, Tensor) and loss.grad_fn is not None:
+            self._roots = [*self._roots[1 - _MOST_GRAPHS :], loss.grad_fn]
+
+    def before_update(self, step: Step) -> None:
+        self._has_stepped = True
+        structure, selection, trainable = self._known.get(step.optimizer, (None, None, None))
+        is_same = (
+            selection is step.selection and trainable is not None and (trainable == step.trainable).all()
+        )
+        if self._roots and (step.is_checked or not is_same):
+            structure = self._walk(step)
+            self._known[step.optimizer] = structure, step.selection, step.trainable
+        step.evidence["graph"] = structure
+
+    def examine(self, step: Step) -> None:
+        if self._roots and step.gradients.nonfinite.any():
+            step.evidence["graph"] = self._walk(step)
+
+    def _walk(self, step: Step) -> Structure:
+        structure = structure_of(self._roots, step.inventory)
+        # A recorder may be given one network of several, and then the others' parameters are no strays.
+        strays = [stray for stray in structure.strays if stray.name or not self.loop.is_plain]
+        return replace(structure, strays=strays)
+
+    def end_batch(self) -> None:
+        self._roots, self._has_stepped = [], False

@@ -1,0 +1,135 @@
+"""Whether the weights move."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...diagnosis.evidence import Movement, ParameterGroup
+from ...options import Options
+from ...step.loop import Loop
+from ...step.signal import DelayedSignal
+from ...step.step import Step
+from ...tensors import moments, sharding
+from ...tensors.measure import Elements, Measurement, measure
+from ...tensors.moments import SQUARES, SUM
+
+_PROBED_ELEMENTS = 32
+
+
+class _Look(NamedTuple):
+    """The weights at one checked step: this rank's moments, and a few elements with their gradients."""
+
+    step: Step
+    whole: Measurement
+    weights: Elements
+    gradients: Elements
+    groups: list[ParameterGroup]
+
+
+class WeightMovement(DelayedSignal):
+    """A comparison of the weights from one checked step to the next, which needs no copy of them."""
+
+    def __init__(self, options: Options, loop: Loop) -> None:
+        super().__init__(options, loop)
+        self._last: dict[int, _Look] = {}
+
+    def check(self, step: Step) -> None:
+        inventory, indices = step.inventory, step.part.indices
+        with torch.no_grad():
+            given = zip(inventory.weights(indices), step.trainable.tolist(), strict=True)
+            weights = [sharding.own_part(weight) if is_on else None for weight, is_on in given]
+            pairs = list(map(_probes, weights, map(sharding.own_part, inventory.gradients(indices))))
+        probes = (Elements([pair[side] for pair in pairs]) for side in (0, 1))
+        look = _Look(step, measure(weights), next(probes), next(probes), self._groups(step))
+        last, self._last[step.optimizer] = self._last.get(step.optimizer), look
+
+        def deliver(later: Step) -> None:
+            if last and last.step.selection is step.selection and not last.step.gradients.skipped:
+                later.evidence["movement"] = self._movement(last, look)
+
+        self.with_next_step(step, deliver, look.whole, look.weights, look.gradients)
+
+    def _groups(self, step: Step) -> list[ParameterGroup]:
+        groups = [group for each in self.loop.stepping(step.optimizer) for group in each.param_groups]
+        labels = [
+            f"group {group['name']!r}" if "name" in group else f"group {n}" for n, group in enumerate(groups)
+        ]
+        return [
+            ParameterGroup(
+                label if len(groups) > 1 else "their optimizer", _number(group.get("lr")), _eps(group)
+            )
+            for label, group in zip(labels, groups, strict=True)
+        ]
+
+    @np.errstate(all="ignore")
+    def _movement(self, old: _Look, new: _Look) -> Movement:
+        step, count = new.step, len(new.step.part.indices)
+        # A layer that was frozen or thawed in between, or is lazy, has nothing to compare.
+        is_alike = old.weights.sizes == new.weights.sizes
+        before, after, gradients = (
+            each.values[np.repeat(is_alike, each.sizes)] for each in (old.weights, new.weights, old.gradients)
+        )
+        owners = np.repeat(np.flatnonzero(is_alike), new.weights.sizes[is_alike])
+
+        # Only an element with a gradient has a reason to move. If a layer has none, all stand in.
+        probed = np.bincount(owners, gradients != 0, count).astype(float)
+        counts = (gradients != 0) | (probed[owners] == 0)
+
+        def total(values: Any) -> Any:
+            return np.bincount(owners, np.where(counts, values, 0), count)
+
+        change, squares = after - before, total(before**2)
+        decay = np.where((total(1.0) >= 8) & (squares > 0), total(change * before) / squares, 0)
+        drift = np.sqrt(total((change - decay[owners] * before) ** 2) / np.maximum(squares, total(after**2)))
+        dtypes = [step.inventory.tensors[index].dtype for index in step.part.indices]
+        precision = np.array([torch.finfo(dtype).eps if dtype.is_floating_point else 0 for dtype in dtypes])
+        differs = (old.whole.table[:, [SUM, SQUARES]] != new.whole.table[:, [SUM, SQUARES]]).any(axis=1)
+        groups = [group for each in self.loop.stepping(step.optimizer) for group in each.param_groups]
+        group_of = {id(tensor): n for n, group in enumerate(groups) for tensor in group["params"]}
+        return Movement(
+            since=old.step.number,
+            until=step.number,
+            has_moved=differs & old.step.trainable & step.trainable,
+            probed=probed,
+            changed=total(change != 0) / np.maximum(total(1.0), 1),
+            drift=np.nan_to_num(drift),
+            spacing=precision * moments.rms(new.whole.table),
+            is_narrow=precision > torch.finfo(torch.float32).eps,
+            group=np.array([group_of.get(id(step.inventory.tensors[i]), -1) for i in step.part.indices], int),
+            groups=new.groups,
+            earlier_groups=old.groups if len(old.groups) == len(new.groups) else new.groups,
+        )
+
+
+_NOTHING = torch.empty(0, device="cpu")
+
+
+def _probes(weight: Tensor | None, gradient: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Views of the same few elements of both, spread over their memory."""
+    if weight is None or gradient is None or not (_is_plain(weight) and _is_plain(gradient)):
+        return _NOTHING, _NOTHING
+    if weight.shape != gradient.shape:
+        return _NOTHING, _NOTHING
+    if not weight.is_contiguous():
+        order = sorted(range(weight.dim()), key=weight.stride().__getitem__, reverse=True)
+        weight, gradient = weight.permute(order), gradient.permute(order)
+    stride = weight.numel() // _PROBED_ELEMENTS | 1  # An odd one does not stay in one column.
+    return weight.reshape(-1)[::stride], gradient.reshape(-1)[::stride]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return type(tensor) in (Tensor, torch.nn.Parameter) and is_dense and tensor.is_floating_point()
+
+
+def _number(value: object) -> float:
+    """NaN for what is no number, or is on a device and would have to be waited for."""
+    is_known = isinstance(value, int | float) or (isinstance(value, Tensor) and value.is_cpu)
+    return float(value) if is_known else math.nan  # type: ignore[arg-type]
+
+
+def _eps(group: dict[str, Any]) -> float | None:
+    return group["eps"] if isinstance(group.get("eps"), float) else None

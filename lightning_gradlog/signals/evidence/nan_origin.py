@@ -1,0 +1,129 @@
+"""Where NaN or inf began."""
+
+import math
+import traceback
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...diagnosis.evidence import Origin
+from ...diagnosis.rule import as_modules
+from ...graph.forward_nan import find_forward_nan
+from ...graph.replay import replay
+from ...model.inventory import Inventory
+from ...model.selection import Selection
+from ...notices import listed
+from ...step.signal import Signal
+from ...step.step import Step
+from ...tensors import kernel_torch, sharding
+from ...tensors.hooks import hidden_from_autograd, tensors_in
+from ...tensors.measure import moments_of
+from ...tensors.moments import NONFINITE
+
+_SMALLEST_FLOAT16 = 6e-8
+
+
+class NanOrigin(Signal):
+    """A search for the cause of a step's NaN: in the weights, the batch, the forward and the backward.
+
+    Backward frees what a forward NaN is traced by, so each loss is looked at before its backward. On an
+    accelerator that means waiting, which only `on_nonfinite="raise"` does.
+    """
+
+    _inventory: Inventory | None = None
+    _forward: Origin | None = None
+    _random_state: tuple[Tensor, Any] | None = None
+    _is_window_spoiled = False
+
+    def start_window(self) -> None:
+        self._is_window_spoiled = False
+
+    def before_forward(self, selection: Selection, may_be_due: bool) -> None:
+        self._inventory = selection.inventory
+        if self._may_replay:
+            device = self.loop.device()
+            on_device = (
+                None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+            )
+            self._random_state = torch.get_rng_state(), on_device
+
+    def before_backward(self, loss: Tensor) -> None:
+        may_look = kernel_torch.is_host(loss.device) or self.options.on_nonfinite == "raise"
+        if self._is_window_spoiled or not (may_look and self.options.guard and loss.numel() == 1):
+            return
+        if math.isfinite(sharding.own_part(loss).item()):
+            self._forward = None
+            return
+        self._is_window_spoiled = True
+        self._forward = self._forward or self._in_forward(
+            loss
+        )  # Of a run of such losses, the first tells most.
+
+    def examine(self, step: Step) -> None:
+        if step.gradients.nonfinite.any() or step.gradients.skipped:
+            step.evidence["origin"] = self._search()
+
+    def explain(self, error: BaseException) -> Origin | None:
+        """For an exception within the forward, whose frames still hold the tensors and their graph."""
+        values = (frame.f_locals.values() for frame, _ in traceback.walk_tb(error.__traceback__))
+        tensors = (t for own in values for t in own if isinstance(t, Tensor) and t.grad_fn is not None)
+        if (spoiled := next((tensor for tensor in tensors if tensor.isnan().any()), None)) is not None:
+            self._forward = self._in_forward(spoiled)
+        return self._search()
+
+    def _search(self) -> Origin | None:
+        """For a sharded model, this is a collective."""
+        origin = self._in_weights() or self._forward or self._in_batch()
+        if self._may_replay and (origin is None or origin.phase != "weights"):
+            with suppress(Exception):
+                return self._replay() or origin
+        return origin
+
+    @property
+    def _may_replay(self) -> bool:
+        return self.options.on_nonfinite == "raise" and self.loop.replay is not None
+
+    def _in_forward(self, result: Tensor) -> Origin:
+        origin, is_sure = Origin("forward"), False
+        with suppress(Exception), hidden_from_autograd():  # What cannot be traced must not end the log.
+            if self._inventory:
+                origin, is_sure = find_forward_nan(result, self._inventory)
+        return origin if is_sure else self._in_batch() or origin
+
+    def _in_batch(self) -> Origin | None:
+        found = [(path, t) for path, t in tensors_in(self.loop.batch()) if t.is_floating_point()]
+        counts = moments_of([sharding.own_part(tensor) for _, tensor in found])[:, NONFINITE].tolist()
+        places = [f"{n:,.0f} in batch{path}" for (path, _), n in zip(found, counts, strict=True) if n]
+        return Origin("batch", detail=", ".join(places[:3])) if places else None
+
+    def _in_weights(self) -> Origin | None:
+        if not (inventory := self._inventory):
+            return None
+        # A frozen parameter may be a mask, which holds -inf by design.
+        indices = [index for index, tensor in enumerate(inventory.tensors) if tensor.requires_grad]
+        table = inventory.moments_of(indices, inventory.weights(indices), self.loop.ranks)
+        if not (bad := [indices[row] for row in np.flatnonzero(table[:, NONFINITE]).tolist()]):
+            return None
+        names, advice = [inventory.names[index] for index in bad], ""
+        for number, place in inventory.homes[bad[0]].items():
+            eps = inventory.optimizers[number].param_groups[place].get("eps")
+            if (
+                inventory.tensors[bad[0]].dtype is torch.float16
+                and isinstance(eps, float)
+                and eps < _SMALLEST_FLOAT16
+            ):
+                advice = f"Its eps of {eps:g} is zero in float16: use 1e-4, mixed precision or bfloat16."
+        return Origin("weights", names[0], f"in {listed(as_modules(names, inventory.names))}", advice)
+
+    def _replay(self) -> Origin | None:
+        if not (self._random_state and self._inventory and self.loop.replay):
+            return None
+        (on_host, on_device), device = self._random_state, self.loop.device()
+        with torch.random.fork_rng([] if on_device is None else [device], device_type=device.type):
+            torch.set_rng_state(on_host)
+            if on_device is not None:
+                torch.get_device_module(device).set_rng_state(on_device, device)
+            return replay(self.loop.replay, self._inventory)
