@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from ..notices import warn
 from ..schema import Check, Finding
 from .evidence import Gap, Observation, Origin
 from .history import LossHistory
@@ -32,6 +33,7 @@ class Diagnosis:
         state = deepcopy(state or {})
         self._sight, self._ignore = sight, ignore
         self._running = [kind for kind in RULES if kind is not NonFinite and not sight.lacks(kind.requires)]
+        self._failures: dict[type[Rule], str] = {}
         self._told: list[str] = state.get("told", [])
         self._rules = [self._new_rules(saved) for saved in state.get("rules", [])]
         # A checkpoint made by an exception can know of a step that the optimizer never took.
@@ -63,8 +65,16 @@ class Diagnosis:
             return nonfinite.describe(seen)[2]
         if not seen.skipped:
             nonfinite.losses.add(seen.loss)
-            for kind in self._running:
-                rules[kind].observe(seen)
+            for kind in list(self._running):
+                try:
+                    rules[kind].observe(seen)
+                except Exception as error:
+                    self._running.remove(kind)
+                    self._failures[kind] = f"has failed at step {seen.step}"
+                    warn(
+                        f"The rule {kind.id} has failed, and runs no more. The log goes on. The cause: "
+                        f"{error!r}"
+                    )
         return None
 
     def observe_gap(self, optimizer: int, gap: Gap) -> None:
@@ -127,7 +137,7 @@ class Diagnosis:
 
     def _why_not(self, kind: type[Rule]) -> str:
         has_run = any(rules[kind].state["steps"] >= kind.steps_needed for rules in self._rules)
-        return self._sight.lacks(kind.requires) or ("" if has_run else kind.needs)
+        return self._failures.get(kind) or self._sight.lacks(kind.requires) or ("" if has_run else kind.needs)
 
 
 def _builtins(state: Mapping[str, Any]) -> dict[str, Any]:

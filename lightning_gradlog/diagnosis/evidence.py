@@ -44,13 +44,13 @@ class Layers:
 class Units(NamedTuple):
     """Which units of a ReLU gave anything but zero, as the bits of `active`.
 
-    With `from_gradient`, that was read off the gradient of the layer before it.
+    If that was read off the gradient of the layer before it, `gradient_step` says at which step.
     """
 
     size: int
     active: int
     examples: int
-    from_gradient: bool = False
+    gradient_step: int | None = None
 
     @staticmethod
     def bits(is_active: Mask) -> int:
@@ -90,6 +90,15 @@ class Movement(NamedTuple):
     group: Integers
     groups: Sequence[ParameterGroup]
     earlier_groups: Sequence[ParameterGroup]
+
+    @property
+    def speed(self) -> Floats:
+        """The drift in a step."""
+        return self.drift / max(self.until - self.since, 1)
+
+    def rates(self, groups: Sequence[ParameterGroup]) -> Floats:
+        """Each layer's learning rate, or NaN if it is in no group."""
+        return np.array([*(group.lr for group in groups), np.nan])[self.group]
 
 
 class Applied(NamedTuple):

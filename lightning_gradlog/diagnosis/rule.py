@@ -26,6 +26,7 @@ class Sight(NamedTuple):
         movement: The first `Movement` comes within a few steps.
         has_rivals: Several optimizers take turns, so that one's loss may rise as another learns.
         is_clipped: The Trainer clips the gradients.
+        could_replay: With `on_nonfinite="raise"`, a step with NaN would be run again.
     """
 
     every_step: bool = True
@@ -34,6 +35,7 @@ class Sight(NamedTuple):
     several_ranks: bool = False
     has_rivals: bool = False
     is_clipped: bool = False
+    could_replay: bool = False
 
     def lacks(self, field: str | None) -> str:
         """What the user would need for a field to be true, or nothing if it is."""

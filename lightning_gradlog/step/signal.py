@@ -7,6 +7,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from ..model.selection import Selection
+from ..notices import warn
 from ..options import Options
 from ..schema import Table
 from ..tensors.measure import Measurement
@@ -23,9 +24,13 @@ class Signal:
 
     Attributes:
         tables: The tables that it fills, besides the rows and the scalars.
+        purpose: Makes it optional: if it fails, a warning says that this is lost, and the run goes on.
+            Not for a signal with a collective, which every rank must run.
     """
 
     tables: ClassVar[tuple[Table, ...]] = ()
+    purpose: ClassVar[str | None] = None
+    has_failed = False
 
     def __init__(self, options: Options, loop: Loop) -> None:
         self.options, self.loop = options, loop
@@ -76,6 +81,26 @@ class Signal:
         """Take all hooks off. No collective may run here."""
         self.end_batch()
 
+    def fail(self, error: Exception) -> None:
+        """Give up after an error, or pass it on if this signal is not optional."""
+        if self.purpose is None or isinstance(error, Warning):
+            raise error
+        self.has_failed = True
+        self.close()
+        if self.loop.ranks.rank == 0:
+            warn(f"The rules can no longer see {self.purpose}. The log goes on. The cause: {error!r:.300}")
+
+    def sparing(self, finish: Callable[[], None]) -> Callable[[], None]:
+        """A function for `when_ready` whose errors go to `fail`."""
+
+        def spared() -> None:
+            try:
+                finish()
+            except Exception as error:
+                self.fail(error)
+
+        return spared
+
 
 class DelayedSignal(Signal):
     """A signal for checked steps, whose numbers come with the optimizer's next step and cost no transfer."""
@@ -97,6 +122,6 @@ class DelayedSignal(Signal):
     def before_update(self, step: Step) -> None:
         earlier, deliver, measurements = self._waiting.pop(step.optimizer, (None, None, ()))
         if earlier and deliver and earlier.selection is step.selection:
-            step.when_ready(partial(deliver, step), *measurements)
+            step.when_ready(self.sparing(partial(deliver, step)), *measurements)
         if step.is_checked:
             self.check(step)

@@ -31,6 +31,7 @@ class Step:
         awaits_update: A signal has more to measure once the optimizer has stepped.
         rank_means: Scalars that are averaged over ranks in a due step.
         evidence: Fields for the rules' `Observation`, besides those of the gradients.
+        first_nan_output: The first module whose tracked output held NaN.
         weight_rms: By index in the inventory, if the weights were measured.
         update_ratios: By name, the RMS of the update over that of the weight.
     """
@@ -52,6 +53,7 @@ class Step:
     rank_means: dict[str, float] = field(default_factory=dict)
     tensor_parts: list[TensorPart] = field(default_factory=list)
     evidence: dict[str, Any] = field(default_factory=dict)
+    first_nan_output: str | None = None
     weight_rms: dict[int, float] = field(default_factory=dict)
     update_ratios: dict[str, float] = field(default_factory=dict)
     _finishers: list[Callable[[], None]] = field(default_factory=list)

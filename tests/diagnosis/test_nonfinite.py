@@ -161,3 +161,16 @@ def test_a_saved_tensor_whose_memory_was_freed_as_fsdp_does_is_not_read():
         return net.head(net.c(scaled).log())
 
     assert_only(alarms(learner(Net(forward)), 1), "nonfinite", "net.c.weight", "in Log")
+
+
+def test_a_tracked_output_shows_a_forward_nan_that_the_loss_does_not_use():
+    class Root(nn.Module):
+        def forward(self, x):
+            return x.sqrt()
+
+    net = Net(lambda net, x: with_change(lambda h: torch.where(h > 0, net.root(h), 0))(net, x))
+    net.root = Root()
+    found = alarms(learner(net), 1, watch={"track": ("grad", "output")})
+    assert_only(
+        found, "nonfinite", "net.root", "but it arose in the forward pass, where the output of 'net.root'"
+    )

@@ -213,3 +213,11 @@ def test_a_stuck_group_that_moves_later_becomes_a_note():
     with pytest.warns(GradlogWarning, match="stuck_weights"):
         run = fit(learner(optimizer=optimizer), examples(45), monitor())
     assert run.findings[["rule", "severity"]].values.tolist() == [["stuck_weights", "note"]]
+
+
+def test_a_rate_that_falls_to_nothing_is_a_note():
+    found = findings(
+        learner(optimizer=scheduled(lambda opt: LambdaLR(opt, lambda n: 1e-9 if n > 15 else 1))), 55
+    )
+    assert_only(found, "stuck_weights", "net", "has fallen to 1.0e-11")
+    assert found[0].severity == "note"

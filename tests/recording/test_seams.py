@@ -13,7 +13,7 @@ from lightning_gradlog.diagnosis.rules import RULES
 from lightning_gradlog.recording.session import Session
 from lightning_gradlog.signals import SIGNALS
 from tests.diagnosis.test_guard import twice_sick
-from tests.reference import plain_loop, singly, statistics
+from tests.reference import assert_rows, plain_loop, singly, statistics
 from tests.training import ROOT, At, Module, batches, fit, mlp, monitor
 
 DATA = batches(1) * 6
@@ -95,3 +95,20 @@ def test_steps_that_are_judged_long_after_they_were_measured_give_the_same_log(m
     assert at_once.findings["rule"].tolist() == ["no_grad", "vanishing"]
     for table in ("frame", "scalars", "findings", "parameters"):
         assert getattr(late, table).equals(getattr(at_once, table))
+
+
+@pytest.mark.parametrize(
+    ("broken", "words"),
+    [
+        ("signals.evidence.graph.structure_of", "no longer see the autograd graph"),
+        ("signals.evidence.movement.WeightMovement._movement", "no longer see whether weights move"),
+        ("diagnosis.rules.fading.Vanishing._paths", "The rule vanishing has failed"),
+    ],
+)
+def test_evidence_or_a_rule_that_fails_costs_only_itself(broken, words, monkeypatch):
+    monkeypatch.setattr(f"lightning_gradlog.{broken}", None)
+    with pytest.warns(GradlogWarning) as caught:
+        run = fit(Module(), DATA * 2, monitor())
+    [told] = [str(warning.message) for warning in caught if warning.category is GradlogWarning]
+    assert words in told
+    assert_rows(run.frame, plain_loop(mlp(), singly(DATA * 2))["grad"])

@@ -8,8 +8,6 @@ from ..evidence import Observation, Origin
 from ..rule import Rule
 from ..structure import RISKY
 
-_LOOK_CLOSER = 'With on_nonfinite="raise", the monitor looks for the operation.'
-
 
 class NonFinite(Rule):
     """A gradient has NaN or inf, and no loss scaler is about to get rid of it."""
@@ -59,7 +57,7 @@ class NonFinite(Rule):
         return name, first_step, f"{what} {why}"
 
     def observe_crash(self, step: int, origin: Origin) -> None:
-        place = f", {origin.detail}." if origin.detail else f". {_LOOK_CLOSER}"
+        place = f", {origin.detail}." if origin.detail else f". {self._next_step}"
         why = self._earlier_cause(origin) or f"It arose in the forward pass{place}"
         self.report("error", origin.name, step, f"At step {step}, the model raised an error about NaN. {why}")
 
@@ -97,7 +95,7 @@ class NonFinite(Rule):
             if seen.skipped:
                 advice = "No scale helps with that: look for values past float16's 65,504, or try bfloat16."
             elif not origin.detail:
-                advice = f"Check this batch, and the model for a log or division at zero. {_LOOK_CLOSER}"
+                advice = f"Check this batch, and the model for a log or division at zero. {self._next_step}"
             place = f", {origin.detail}" if origin.detail else ""
             joint = ", but" if is_finite else ", so"
             return origin.name, f"{loss}{joint} it arose in the forward pass{place}. {advice}"
@@ -105,13 +103,19 @@ class NonFinite(Rule):
         if seen.loss is None:
             return (
                 name,
-                f"{place}Check the batch and the learning rate, and give the loss to have it checked too.",
+                f"{place}Check the batch and the learning rate. {self._next_step}",
             )
         elsewhere = ", on another rank," if self.sight.several_ranks else ","
         return name, (
             f"{place}{loss}, so it arose in the backward pass{elsewhere} or in a forward value that the loss "
-            f"does not use, such as a fully masked row of attention. {_LOOK_CLOSER}"
+            f"does not use, such as a fully masked row of attention. {self._next_step}"
         )
+
+    @property
+    def _next_step(self) -> str:
+        if self.sight.could_replay:
+            return 'With on_nonfinite="raise", the monitor looks for the operation.'
+        return "torch.autograd.detect_anomaly() names the operation."
 
     def _blame(self, origin: Origin) -> str:
         if not self.state["last_norm"]:

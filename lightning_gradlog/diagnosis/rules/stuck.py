@@ -1,16 +1,42 @@
 """The rule for weights that do not move."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from ...notices import counted, listed
-from ...schema import Mask
+from ...schema import Floats, Integers, Mask
 from ..evidence import Movement, Observation
 from ..rule import Rule, as_modules
 
-CAUSES = ("", "cleared", "zero_rate", "tiny_rate", "rounding", "unchanged")
+_MESSAGES = {
+    "cleared": (
+        "have learned nothing {span}: their gradients are cleared before the optimizer steps. Call "
+        "zero_grad() before the backward or after the step, not between them."
+    ),
+    "zero_rate": (
+        "have not moved {span}, since {rate} is 0. If a scheduler sets it, check how often that steps: "
+        'Lightning\'s default is once an epoch, unless you give "interval": "step".'
+    ),
+    "tiny_rate": (
+        "have hardly moved {span}, by {speed:.0e} of their size in a step, since {rate} is only {lr:.1e}. "
+        "Raise it, or check the scheduler that sets it."
+    ),
+    "rounding": (
+        "lose their updates to rounding: at a learning rate of {lr:.1e}, {unchanged:.0%} of the values "
+        "looked at stayed as they were, {span}. {remedy} or raise the rate."
+    ),
+    "unchanged": (
+        "have not changed {span}, though they get gradients and {rate} is {lr:.1e}. Check that the optimizer "
+        "steps, and look for code that puts them back or drops their gradients."
+    ),
+    "spent_rate": (
+        "have stopped moving {span}, since {rate} has fallen to {lr:.1e}. If the schedule should not be at "
+        "its end yet, check how often it steps."
+    ),
+}
+# Checkpoints hold indices into this.
+CAUSES = ("", *_MESSAGES)
 
 
 class StuckWeights(Rule):
@@ -58,106 +84,89 @@ class StuckWeights(Rule):
                 for _, name, step, message, names in self.state["found"]
             ]
 
-    def _causes(self, seen: Observation, movement: Movement) -> Any:
+    def _causes(self, seen: Observation, movement: Movement) -> Integers:
         """For each layer, an index into `CAUSES`."""
-        held, is_matrix = seen.trainable & (movement.group >= 0), seen.layers.is_matrix
-        probed, rms = held & (movement.probed > 0), np.where(seen.has_grad, seen.rms, 0)
-        speed = movement.drift / max(movement.until - movement.since, 1)
-        # An index of -1 finds the NaN at the end.
-        lr, earlier_lr, eps = (
-            np.array([*values, math.nan], dtype=float)[movement.group]
-            for values in (
-                [group.lr for group in movement.groups],
-                [group.lr for group in movement.earlier_groups],
-                [group.eps for group in movement.groups],
-            )
+        probed, is_still = seen.trainable & (movement.group >= 0) & (movement.probed > 0), ~movement.has_moved
+        enough = probed & (movement.probed >= self.FEWEST_ELEMENTS)
+        lr, earlier_lr = movement.rates(movement.groups), movement.rates(movement.earlier_groups)
+        is_tiny = (
+            probed
+            & (lr > 0)
+            & ((lr <= self.TINY_RATE) | ((lr <= self.SMALL_RATE) & self._slow(seen, movement, probed)))
         )
-        is_slow = np.zeros_like(held)
+        is_rounded = enough & (
+            (movement.is_narrow & (movement.changed < 0.5)) | ((lr > 0) & is_still[probed].all())
+        )
+        is_unchanged = enough & is_still & (_expected_update(seen, movement) > 30 * movement.spacing)
+        has_learned = self.state["has_learned"] | (probed & ~is_still & ~is_tiny & ~is_rounded)
+        self.state["has_learned"] = has_learned
+        is_warming_up = lr > 1.01 * earlier_lr
+        conditions = {
+            "cleared": self._cleared(seen, movement),
+            "zero_rate": probed & is_still & (lr == 0) & (earlier_lr == 0),
+            "spent_rate": has_learned & is_tiny & (lr <= self.TINY_RATE) & ~is_warming_up,
+            "tiny_rate": ~has_learned & is_tiny & ~is_warming_up,
+            "unchanged": is_unchanged,
+            "rounding": ~has_learned & is_rounded & ~is_warming_up,
+        }
+        return np.select(list(conditions.values()), [CAUSES.index(name) for name in conditions], default=0)
+
+    def _slow(self, seen: Observation, movement: Movement, probed: Mask) -> Mask:
+        """The layers of each group in which even the fastest is slow."""
+        is_slow = np.zeros_like(probed)
         for group in np.unique(movement.group[probed]).tolist():
             members = probed & (movement.group == group)
-            # A vector that starts at zero moves far, relative to its size, at any rate.
-            judged = members & is_matrix if (members & is_matrix).any() else members
-            is_slow |= members & (speed[judged].max() < self.SLOW)
-        is_tiny = (lr > 0) & ((is_slow & (lr <= self.SMALL_RATE)) | (lr <= self.TINY_RATE))
-        enough = probed & (movement.probed >= self.FEWEST_ELEMENTS)
-        is_rounded = enough & movement.is_narrow & (movement.changed < 0.5)
-        is_rounded |= enough & (lr > 0) & ~movement.has_moved[probed].any()
-        with np.errstate(all="ignore"):
-            expected = lr * np.where(np.isnan(eps), rms, rms / (rms + eps))
-        is_unchanged = enough & ~movement.has_moved & (expected > 30 * movement.spacing)
-        # Schedules begin and end next to zero. So a rate must not be rising, nor have done its work before.
-        is_rising = lr > 1.01 * earlier_lr
-        has_learned = np.asarray(self.state["has_learned"]) | (
-            probed & movement.has_moved & ~is_tiny & ~is_rounded
-        )
-        self.state["has_learned"] = has_learned
-        from_start = probed & ~has_learned & ~is_rising
-        conditions = [
-            self._cleared(seen, movement, held, speed),
-            probed & ~movement.has_moved & (lr == 0) & (earlier_lr == 0),
-            from_start & is_tiny,
-            from_start & is_rounded & ~is_unchanged,
-            is_unchanged,
-        ]
-        return np.select(conditions, range(1, len(CAUSES)), default=0)
+            is_slow |= members & (movement.speed[_telling(members, seen)].max() < self.SLOW)
+        return is_slow
 
-    def _cleared(self, seen: Observation, movement: Movement, held: Mask, speed: Any) -> Mask:
+    def _cleared(self, seen: Observation, movement: Movement) -> Mask:
         """Backward reaches these weights, and yet the optimizer has no gradient at all."""
-        reached, update = np.zeros_like(held), seen.last_update
+        reached, update = np.zeros_like(seen.has_grad), seen.last_update
         if update and update.measured > 0 and update.applied == 0:
-            reached = seen.has_grad
+            reached |= seen.has_grad
         elif seen.graph and not seen.has_grad.any():
             reached[seen.layers.indices(seen.graph.in_graph)] = True
-        reached = np.logical_and(reached, held)
+        reached &= seen.trainable & (movement.group >= 0)
         # Some optimizers clear the gradients themselves, once they have used them.
-        is_still = ~movement.has_moved | (speed < self.STILL)
-        judged = reached & seen.layers.is_matrix if (reached & seen.layers.is_matrix).any() else reached
-        return reached if is_still[judged].all() else np.zeros_like(reached)
+        is_still = ~movement.has_moved | (movement.speed < self.STILL)
+        return reached if is_still[_telling(reached, seen)].all() else np.zeros_like(reached)
 
     def _found(self, cause: str, names: list[str], seen: Observation, movement: Movement) -> list[Any]:
         rows = seen.layers.indices(names)
         modules, since = as_modules(names, seen.layers.names), int(self.state["since"][rows].min())
         groups = [movement.groups[index] for index in np.unique(movement.group[rows]).tolist()]
-        subject = f"The weights of {listed(modules)} ({counted(len(names), 'tensor')})"
-        span, lr = f"from step {since} to step {movement.until}", max(group.lr for group in groups)
-        rate = f"the learning rate of {', '.join(group.label for group in groups[:3])}"
-        is_grave = True
-        if cause == "cleared":
-            message = (
-                f"{subject} have learned nothing {span}: their gradients are cleared before the optimizer "
-                "steps. Call zero_grad() before the backward or after the step, not between them."
-            )
-        elif cause == "zero_rate":
-            message = (
-                f"{subject} have not moved {span}, since {rate} is 0. If a scheduler sets it, check how "
-                "often "
-                'that steps: Lightning\'s default is once an epoch, unless you give "interval": "step".'
-            )
-        elif cause == "tiny_rate":
-            speed = float(np.median(movement.drift[rows])) / (movement.until - movement.since)
+        lr, speed = max(group.lr for group in groups), float(np.median(movement.speed[rows]))
+        is_narrow = movement.is_narrow[rows].any()
+        what = _MESSAGES[cause].format(
+            span=f"from step {since} to step {movement.until}",
+            rate=f"the learning rate of {', '.join(group.label for group in groups[:3])}",
+            lr=lr,
+            speed=speed,
+            unchanged=1 - movement.changed[rows].mean(),
+            remedy="Keep them in float32, as mixed precision does," if is_narrow else "Scale up the loss,",
+        )
+        is_grave = cause != "spent_rate"
+        if cause == "tiny_rate":
             higher = min((group.lr for group in movement.groups if group.lr > lr), default=0)
+            is_apart = higher >= 0.999 * self.RATE_GAP * lr
             is_grave = (
-                lr <= self.TINY_RATE
-                or speed < self.STILL
-                or higher >= self.RATE_GAP * lr * 0.999
-                or self.losses.has_fallen() is False
-            )
-            message = (
-                f"{subject} have hardly moved {span}, by {speed:.0e} of their size in a step, since {rate} "
-                f"is only {lr:.1e}. Raise it, or check the scheduler that sets it."
+                lr <= self.TINY_RATE or speed < self.STILL or is_apart or self.losses.has_fallen() is False
             )
         elif cause == "rounding":
             is_grave = bool(seen.layers.is_matrix[rows].any())
-            advice = "Keep them in float32, as mixed precision does, or raise the rate."
-            message = (
-                f"{subject} lose their updates to rounding: at a learning rate of {lr:.1e}, "
-                f"{1 - movement.changed[rows].mean():.0%} of the values looked at stayed as they were, "
-                f"{span}. "
-                f"{advice if movement.is_narrow[rows].any() else 'Raise the rate, or scale up the loss.'}"
-            )
-        else:
-            message = (
-                f"{subject} have not changed {span}, though they get gradients and {rate} is {lr:.1e}. Check "
-                "that the optimizer steps, and look for code that puts them back or drops their gradients."
-            )
+        message = f"The weights of {listed(modules)} ({counted(len(names), 'tensor')}) {what}"
         return ["warning" if is_grave else "note", modules[0], since, message, names]
+
+
+def _telling(layers: Mask, seen: Observation) -> Mask:
+    """The matrices among these, if any. A vector that starts at zero moves far, for its size, at any rate."""
+    matrices = layers & seen.layers.is_matrix
+    return matrices if matrices.any() else layers
+
+
+@np.errstate(all="ignore")
+def _expected_update(seen: Observation, movement: Movement) -> Floats:
+    """Roughly the rate for an optimizer with an `eps`, such as Adam, and else rate times gradient."""
+    rms = np.where(seen.has_grad, seen.rms, 0)
+    eps = np.array([*(group.eps for group in movement.groups), None], dtype=float)[movement.group]
+    return np.asarray(movement.rates(movement.groups) * np.where(np.isnan(eps), rms, rms / (rms + eps)))

@@ -12,7 +12,7 @@ from ...step.parts import TensorPart
 from ...step.signal import Signal
 from ...step.step import Step
 from ...tensors import moments
-from ...tensors.moments import COUNT, SEEN, SUM
+from ...tensors.moments import ABS_SUM, COUNT, SEEN, SUM
 from ...tensors.ranks import SharedKeys
 from .calls import Calls, Key
 from .module_hooks import ModuleHooks
@@ -88,6 +88,12 @@ class Activations(Signal):
             name = f"{key.name}@tp{ranks.rank_in_batch}" if self._is_split(key) else key.name
             if self._is_split(key) or ranks.rank_in_batch == 0:
                 step.tensor_parts.append(TensorPart(key.kind, name, tensor).divided(divisors[key.kind]))
+        spoiled = [
+            key for key, record in records.items() if key.kind == "output" and np.isnan(record[ABS_SUM])
+        ]
+        step.first_nan_output = next(
+            (key.module for key in spoiled), None
+        )  # Records are in the order of their calls.
         step.evidence.setdefault("units", {}).update(calls.units())
 
     def _merge_ranks(

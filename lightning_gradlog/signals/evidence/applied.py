@@ -23,6 +23,8 @@ class AppliedNorm(DelayedSignal):
     ranks need not agree on those steps.
     """
 
+    purpose = "the gradients that the optimizer applies"
+
     def __init__(self, options: Options, loop: Loop) -> None:
         super().__init__(options, loop)
         self._hook: RemovableHandle | None = None
@@ -40,7 +42,7 @@ class AppliedNorm(DelayedSignal):
         @untraced
         def after_step(*_: Any) -> None:
             with suppress(Exception):  # This runs inside the user's step, which it must not harm.
-                while waiting:
+                if waiting:
                     self._measure(waiting.pop())
 
         with suppress(AttributeError):  # Wrappers such as Lookahead need not have hooks.

@@ -23,6 +23,8 @@ class Forwards(Signal):
     A layer that does get one is hooked too. If even that is not seen to run, hooks tell nothing here.
     """
 
+    purpose = "which layers run"
+
     def __init__(self, options: Options, loop: Loop) -> None:
         super().__init__(options, loop)
         self._asked: set[str] = set()
@@ -50,7 +52,7 @@ class Forwards(Signal):
                     name: how[entry] for entry in how for name in layers.get(entry, ())
                 }
         elif step.is_checked and not self._wanted:
-            step.when_ready(partial(self._choose, step))
+            step.when_ready(self.sparing(partial(self._choose, step)))
 
     def end_batch(self) -> None:
         while self._handles:

@@ -23,6 +23,8 @@ class Graph(Signal):
     The nodes outlive their backward, which frees only their tensors. So the walk can wait for the step.
     """
 
+    purpose = "the autograd graph"
+
     def __init__(self, options: Options, loop: Loop) -> None:
         super().__init__(options, loop)
         self._roots: list[Any] = []

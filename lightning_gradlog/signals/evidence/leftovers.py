@@ -27,6 +27,8 @@ class Leftovers(Signal):
     One look that finds it cleared is enough: in a GAN, the other network's backward may come first.
     """
 
+    purpose = "whether gradients are cleared"
+
     def __init__(self, options: Options, loop: Loop) -> None:
         super().__init__(options, loop)
         self._probes: defaultdict[int, _Probe] = defaultdict(_Probe)
@@ -51,7 +53,7 @@ class Leftovers(Signal):
                 step.evidence["leftover"] = not was_cleared and all(look.table[0, SQUARES] for look in looks)
             probe.choose_parameter(step, with_hook=self.loop.is_plain)
 
-        step.when_ready(finish, *looks)
+        step.when_ready(self.sparing(finish), *looks)
 
     def close(self) -> None:
         for probe in self._probes.values():

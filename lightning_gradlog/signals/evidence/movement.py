@@ -32,6 +32,8 @@ class _Look(NamedTuple):
 class WeightMovement(DelayedSignal):
     """A comparison of the weights from one checked step to the next, which needs no copy of them."""
 
+    purpose = "whether weights move"
+
     def __init__(self, options: Options, loop: Loop) -> None:
         super().__init__(options, loop)
         self._last: dict[int, _Look] = {}

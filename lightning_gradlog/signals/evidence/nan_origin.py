@@ -1,6 +1,7 @@
 """Where NaN or inf began."""
 
 import math
+import re
 import traceback
 from contextlib import suppress
 from typing import Any
@@ -15,7 +16,7 @@ from ...graph.forward_nan import find_forward_nan
 from ...graph.replay import replay
 from ...model.inventory import Inventory
 from ...model.selection import Selection
-from ...notices import listed
+from ...notices import NonFiniteError, listed
 from ...step.signal import Signal
 from ...step.step import Step
 from ...tensors import kernel_torch, sharding
@@ -24,6 +25,12 @@ from ...tensors.measure import moments_of
 from ...tensors.moments import NONFINITE
 
 _SMALLEST_FLOAT16 = 6e-8
+
+
+def is_about_nan(error: BaseException) -> bool:
+    """Whether the model, and not this library, has raised an error that speaks of NaN."""
+    is_the_models = isinstance(error, Exception) and not isinstance(error, NonFiniteError | Warning)
+    return is_the_models and re.search(r"\b(nan|NaNs?|invalid values)\b", str(error)) is not None
 
 
 class NanOrigin(Signal):
@@ -64,7 +71,7 @@ class NanOrigin(Signal):
 
     def examine(self, step: Step) -> None:
         if step.gradients.nonfinite.any() or step.gradients.skipped:
-            step.evidence["origin"] = self._search()
+            step.evidence["origin"] = self._search(step.first_nan_output)
 
     def explain(self, error: BaseException) -> Origin | None:
         """For an exception within the forward, whose frames still hold the tensors and their graph."""
@@ -72,11 +79,15 @@ class NanOrigin(Signal):
         tensors = (t for own in values for t in own if isinstance(t, Tensor) and t.grad_fn is not None)
         if (spoiled := next((tensor for tensor in tensors if tensor.isnan().any()), None)) is not None:
             self._forward = self._in_forward(spoiled)
-        return self._search()
+        return self._search(None)
 
-    def _search(self) -> Origin | None:
+    def _search(self, nan_output: str | None) -> Origin | None:
         """For a sharded model, this is a collective."""
         origin = self._in_weights() or self._forward or self._in_batch()
+        if nan_output and not (origin and origin.detail):
+            origin = Origin(
+                "forward", nan_output, f"where the output of {nan_output!r} is the first to hold it"
+            )
         if self._may_replay and (origin is None or origin.phase != "weights"):
             with suppress(Exception):
                 return self._replay() or origin

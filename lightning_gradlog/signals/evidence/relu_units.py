@@ -17,8 +17,10 @@ _KEEPING_UNITS = REARRANGING | {"Add"}
 class ReluUnits(DelayedSignal):
     """A look at the gradient of each layer that feeds only a ReLU: a dead unit's part of it is zero."""
 
+    purpose = "the units behind ReLUs"
+
     def check(self, step: Step) -> None:
-        graph, inventory, layers = step.evidence["graph"], step.inventory, step.part.layers
+        graph, inventory, layers = step.evidence.get("graph"), step.inventory, step.part.layers
         if graph is None or not graph.is_exact or inventory.is_sharded:
             return
         found, vectors = [], []
@@ -37,7 +39,7 @@ class ReluUnits(DelayedSignal):
         def deliver(later: Step) -> None:
             ends = elements.sizes.cumsum().tolist()
             for (name, examples), size, end in zip(found, elements.sizes.tolist(), ends, strict=True):
-                units = Units(size, Units.bits(elements.values[end - size : end] != 0), examples, True)
+                units = Units(size, Units.bits(elements.values[end - size : end] != 0), examples, step.number)
                 later.evidence.setdefault("units", {})[name] = [units]
 
         self.with_next_step(step, deliver, elements)
