@@ -81,6 +81,10 @@ class Diagnosis:
         for rule in self._rules_of(optimizer).values():
             rule.observe_gap(gap)
 
+    def observe_empty(self, optimizer: int, step: int) -> None:
+        for rule in self._rules_of(optimizer).values():
+            rule.observe_empty(step)
+
     def observe_crash(self, step: int, origin: Origin) -> None:
         """An exception that speaks of NaN has ended the run."""
         if self._spoiled_at is None:
@@ -126,12 +130,12 @@ class Diagnosis:
         causes: dict[str, Finding] = {}
         for optimizer, rules in enumerate(self._rules):
             found = {rule: some for rule in rules.values() if (some := rule.findings(finished=finished))}
-            # A cause that is accepted still explains its symptoms. A mere note does not.
-            causing = [rule for rule, some in found.items() if any(f.severity != "note" for f in some)]
-            hidden = {symptom for rule in causing for symptom in rule.hides}
-            for rule in (rule for rule in found if rule.id not in hidden):
+            # A cause that is accepted still explains its symptoms.
+            causing = [(rule, finding) for rule, some in found.items() for finding in some]
+            for rule, some in found.items():
                 key = f"{rule.id} {optimizer if rule.is_per_optimizer else ''}"
-                wanted = [finding for finding in found[rule] if is_ignored(self._ignore, finding) == ignored]
+                shown = (f for f in some if not any(other.explains(cause, f) for other, cause in causing))
+                wanted = [finding for finding in shown if is_ignored(self._ignore, finding) == ignored]
                 causes |= {f"{key} {n}" if n else key: finding for n, finding in enumerate(wanted)}
         return causes
 

@@ -71,6 +71,7 @@ class Movement(NamedTuple):
     Attributes:
         has_moved: Whether the tensor changed at all.
         probed: How many elements were followed. Each had a gradient at `since`.
+        was_dropped: Its gradient at `since` was removed between the backward and the step.
         changed: The share of those that changed.
         drift: Their change relative to their size, without what weight decay would explain.
         spacing: About how far apart the numbers of the tensor's type lie, at the size of its values.
@@ -83,6 +84,7 @@ class Movement(NamedTuple):
     until: int
     has_moved: Mask
     probed: Floats
+    was_dropped: Mask
     changed: Floats
     drift: Floats
     spacing: Floats
@@ -130,12 +132,16 @@ class Origin(NamedTuple):
 
 
 class Gap(NamedTuple):
-    """Weights that changed in so many batches, though no step was seen."""
+    """So many batches without a step, and the weights that `moved` in them all the same.
+
+    If none did, and the optimizer has never stepped, its weights are `idle`.
+    """
 
     step: int
     batches: int
     moved: Sequence[str]
     names: Sequence[str]
+    idle: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,6 @@ class Sight(NamedTuple):
     Attributes:
         every_step: Steps between samples are observed.
         optimizers: It is known which parameters the optimizers hold.
-        movement: The first `Movement` comes within a few steps.
         has_rivals: Several optimizers take turns, so that one's loss may rise as another learns.
         is_clipped: The Trainer clips the gradients.
         could_replay: With `on_nonfinite="raise"`, a step with NaN would be run again.
@@ -31,7 +30,6 @@ class Sight(NamedTuple):
 
     every_step: bool = True
     optimizers: bool = True
-    movement: bool = False
     several_ranks: bool = False
     has_rivals: bool = False
     is_clipped: bool = False
@@ -85,6 +83,13 @@ class Rule:
     def observe_gap(self, gap: Gap) -> None:
         """Batches have passed without a step."""
 
+    def observe_empty(self, step: int) -> None:
+        """`training_step` has returned no loss for this step."""
+
+    def explains(self, cause: Finding, symptom: Finding) -> bool:
+        """Whether this finding of the rule's own hides another's. A mere note does not."""
+        return cause.severity != "note" and symptom.rule in self.hides
+
     def findings(self, *, finished: bool) -> list[Finding]:
         return [Finding(self.id, *found) for found in self.state["found"]]
 
@@ -92,6 +97,13 @@ class Rule:
         self, severity: str, name: str, first_step: int, message: str, names: Sequence[str] = ()
     ) -> None:
         self.state["found"] = [[severity, name, first_step, message, list(names)]]
+
+    def soften(self, ending: str) -> None:
+        """What has been reported is over, and stays as a note that says so."""
+        self.state["found"] = [
+            ["note", name, step, f"{message} {ending}", *names]
+            for _, name, step, message, *names in self.state["found"]
+        ]
 
     def apart(self, names: Sequence[str]) -> list[list[str]]:
         """The names that the user has not accepted, then those that they have: each gets its own finding."""

@@ -2,8 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-
-import numpy as np
+from itertools import compress
 
 from ..diagnosis.evidence import Gap
 from ..model.selection import Selection
@@ -23,11 +22,13 @@ class GapWatch:
 
     def __init__(self) -> None:
         self._batches: Counter[int] = Counter()
+        self._stepped: set[int] = set()
         self._next_look: dict[int, int] = {}
         self._last_look: dict[int, tuple[int, list[int], Floats]] = {}
 
     def note_step(self, optimizer: int) -> None:
         self._batches[optimizer] = 0
+        self._stepped.add(optimizer)
         self._last_look.pop(optimizer, None)
 
     def before_batch(self, selection: Selection, step: int) -> Iterator[tuple[int, Gap]]:
@@ -47,8 +48,10 @@ class GapWatch:
             table = moments_of([sharding.own_part(weight) for weight in inventory.weights(indices)])
             then, known, before = self._last_look.get(optimizer, (0, [], table))
             self._last_look[optimizer] = batches, indices, table
-            if known == indices and (rows := np.flatnonzero((before != table).any(axis=1)).tolist()):
-                yield (
-                    optimizer,
-                    Gap(step, batches - then, [inventory.names[indices[r]] for r in rows], inventory.names),
-                )
+            if known != indices:
+                continue
+            names = [inventory.names[index] for index in indices]
+            if moved := list(compress(names, (before != table).any(axis=1))):
+                yield optimizer, Gap(step, batches - then, moved, inventory.names)
+            elif own and names and optimizer not in self._stepped:
+                yield optimizer, Gap(step, batches, [], inventory.names, idle=names)

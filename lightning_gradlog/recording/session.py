@@ -39,7 +39,6 @@ class Session:
         sight = Sight(
             every_step=measurer.sees_every_step,
             optimizers=bool(loop.optimizers()),
-            movement=True,
             several_ranks=self.ranks.size > 1,
             has_rivals=len(measurer.selection.by_optimizer) > 1,
             is_clipped=loop.is_clipped,
@@ -121,6 +120,8 @@ class Session:
             is_fatal = self._options.on_nonfinite == "raise" and step.gradients.is_spoiled
             if is_fatal or self._diagnosis.wants_rows(step.optimizer, step.gradients):
                 self._measurer.tell(lambda signal: signal.examine(step))
+        if step.is_empty and not self._loop.is_manual:
+            self._diagnosis.observe_empty(step.optimizer, step.number)
         trouble = None if step.is_empty else self._diagnosis.observe(step.optimizer, step.observation())
         if trouble and self._options.on_nonfinite == "raise":
             self._diagnosis.news()

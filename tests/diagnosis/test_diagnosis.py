@@ -34,14 +34,14 @@ def test_stale_gradients_hide_spikes():
 
 def test_a_gradient_that_piles_up_outside_the_optimizer_is_no_spike_and_no_vanishing():
     steps = [step({"d.weight": 5.0**power}, left_out=["d.weight"]) for power in range(40)]
-    assert rules(steps) == ["not_in_optimizer"]
+    assert [rule for rule, *_ in found(steps, finished=True)] == ["not_in_optimizer"]
 
 
 def test_findings_come_gravest_first_and_only_alarms_are_news_once():
     diagnosis = examined([OK] * 20 + [everywhere(10), step(left_out=["b.weight"]), everywhere(nan)])
-    assert [finding.rule for finding in diagnosis.findings()] == ["nonfinite", "not_in_optimizer", "spike"]
-    assert [finding.rule for finding in diagnosis.news()] == ["nonfinite", "not_in_optimizer"]
-    assert diagnosis.news() == []
+    assert [f.rule for f in diagnosis.findings(finished=True)] == ["nonfinite", "not_in_optimizer", "spike"]
+    assert [f.rule for f in diagnosis.news(finished=True)] == ["nonfinite", "not_in_optimizer"]
+    assert diagnosis.news(finished=True) == []
 
 
 def test_each_optimizer_has_findings_of_its_own_but_a_dead_relu_is_one():

@@ -81,7 +81,7 @@ def test_no_grad_counts_from_the_step_of_thawing():
 @pytest.mark.parametrize(("rms", "severity"), [(1, "warning"), (None, "note")])
 def test_a_parameter_in_no_optimizer_is_a_warning_only_if_gradient_reaches_it(rms, severity):
     steps = [step({"b.weight": rms}, left_out=["b.weight"])] * 70
-    assert found(steps) == [("not_in_optimizer", severity, "b.weight", 0)]
+    assert found(steps, finished=True) == [("not_in_optimizer", severity, "b.weight", 0)]
 
 
 def test_a_frozen_parameter_needs_no_optimizer():

@@ -4,7 +4,7 @@ from ..rule import Rule
 from .blindness import AlreadyClipped, Unobserved
 from .fading import Fading, Vanishing
 from .graph import Broadcast, DoubleSoftmax, Unregistered
-from .losses import LossFlat, LossRising
+from .losses import LossFlat, LossRising, NoLoss
 from .nonfinite import NonFinite
 from .replicas import ReplicaDrift
 from .spikes import LossSpike, Spike
@@ -16,5 +16,5 @@ from .zeros import DeadUnits, ZeroGrad
 RULES: list[type[Rule]] = [
     *(NonFinite, ReplicaDrift, Unobserved, AlreadyClipped),
     *(NoGrad, NotInOptimizer, Unregistered, StaleGrad, StuckWeights, DoubleSoftmax, Broadcast),
-    *(Vanishing, DeadUnits, ZeroGrad, LossRising, LossFlat, Fading, Spike, LossSpike),
+    *(Vanishing, DeadUnits, ZeroGrad, NoLoss, LossRising, LossFlat, Fading, Spike, LossSpike),
 ]

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...notices import counted, listed
+from ...schema import Finding
 from ..evidence import Gap, Observation
 from ..rule import Rule, as_modules
 
@@ -52,9 +53,14 @@ class Unobserved(Rule):
             )
             self.report("warning", modules[0], movement.since, message, names)
 
+    def explains(self, cause: Finding, symptom: Finding) -> bool:
+        """The tensors that can be seen are still judged."""
+        is_about_others = symptom.name and set(symptom.subjects).isdisjoint(cause.subjects)
+        return super().explains(cause, symptom) and not is_about_others
+
     def observe_gap(self, gap: Gap) -> None:
-        self.state["steps"] += 1
-        if not self.state["found"]:
+        self.state["steps"] += bool(gap.moved)
+        if gap.moved and not self.state["found"]:
             modules = as_modules(gap.moved, gap.names)
             message = (
                 f"The weights of {listed(modules)} have changed in the last {counted(gap.batches, 'batch')}, "

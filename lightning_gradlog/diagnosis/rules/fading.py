@@ -30,15 +30,17 @@ class Vanishing(Rule):
 
     id = "vanishing"
     steps_needed = 20
-    needs = "needs 20 steps with gradients for two weight matrices"
+    needs = "needs 20 steps with gradients for two weight matrices, and 1,000 more if the last starts at zero"
     hides = ("zero_grad", "loss_flat", "fading")
     RATIO = 1e-3
     MOST_HEADS = 4
+    # A head that starts at zero passes gradient only as it grows, and a warm-up makes that slow.
+    STEPS_FOR_A_ZERO_HEAD = 1000
 
     _known: tuple[Structure, Layers, list[_Path]] | None = None
 
     def initial_state(self) -> dict[str, Any]:
-        return {"recent": []}
+        return {"recent": [], "not_before": 0}
 
     def observe(self, seen: Observation) -> None:
         if self.state["found"]:
@@ -47,12 +49,14 @@ class Vanishing(Rule):
         rms, layers = np.where(seen.applied, seen.rms, 0), seen.layers
         fronts = []
         for head, before in self._paths(seen):
+            if seen.step == 0 and rms[head] and seen.applied[before].any() and not rms[before].any():
+                self.state["not_before"] = self.STEPS_FOR_A_ZERO_HEAD
             before = before[rms[before] > 0]
             matrices = np.flatnonzero(layers.is_matrix[before] & ~layers.is_lookup[before])
             if len(matrices) and rms[head] > 0:
                 end = matrices[count] if (count := max(2, (len(matrices) + 1) // 3)) < len(matrices) else None
                 fronts.append((float(rms[before[:end]].max() / rms[head]), head, before, before[matrices]))
-        if not fronts:
+        if not fronts or seen.step < self.state["not_before"]:
             return
         self.state["steps"] += 1
         ratio, head, before, matrices = min(fronts, key=lambda front: front[0])

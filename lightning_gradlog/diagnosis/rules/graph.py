@@ -1,5 +1,7 @@
 """Rules for mistakes that the autograd graph shows."""
 
+from typing import ClassVar
+
 from ...notices import counted, listed
 from ..evidence import Observation
 from ..rule import Rule, as_modules
@@ -9,15 +11,16 @@ from ..structure import REARRANGING, Node, Structure
 class GraphRule(Rule):
     """A rule that looks at each new graph."""
 
-    needs = "needs the loss as a tensor with its graph"
+    needs = "needs the loss as a tensor with its graph, of which nothing is compiled or hidden"
     is_per_optimizer = False
+    needs_all_of_it: ClassVar[bool] = True
 
     _last: Structure | None = None
 
     def observe(self, seen: Observation) -> None:
         if seen.graph is not None and seen.graph is not self._last:
             self._last = seen.graph
-            self.state["steps"] += 1
+            self.state["steps"] += seen.graph.is_exact or not self.needs_all_of_it
             self.inspect(seen.graph, seen.step)
 
     def inspect(self, graph: Structure, step: int) -> None:
@@ -28,6 +31,8 @@ class Unregistered(GraphRule):
     """The loss depends on parameters that the model does not know of."""
 
     id = "unregistered"
+    needs = "needs the loss as a tensor with its graph"
+    needs_all_of_it = False
 
     def inspect(self, graph: Structure, step: int) -> None:
         untrained = [stray.name for stray in graph.strays if stray.name and not stray.in_optimizer]
@@ -59,22 +64,33 @@ class DoubleSoftmax(GraphRule):
     id = "double_softmax"
     hides = ("loss_flat",)
     PAIRS = (
-        ("Softmax", "LogSoftmax", "cross_entropy and log_softmax expect"),
-        ("Sigmoid", "BinaryCrossEntropyWithLogits", "binary_cross_entropy_with_logits expects"),
+        ("Softmax", "LogSoftmax", "Softmax is applied twice: cross_entropy and log_softmax expect logits"),
+        ("Softmax", "NllLoss", "nll_loss expects the result of log_softmax"),
+        ("Softmax", "BinaryCrossEntropyWithLogits", "binary_cross_entropy_with_logits expects logits"),
+        (
+            "Sigmoid",
+            "BinaryCrossEntropyWithLogits",
+            "Sigmoid is applied twice: binary_cross_entropy_with_logits expects logits",
+        ),
     )
 
     def inspect(self, graph: Structure, step: int) -> None:
-        for first, second, who in () if self.severity else self.PAIRS:
-            for node in graph.nodes:
+        for first, second, expectation in () if self.severity else self.PAIRS:
+            # Without a reduction, nll_loss is also a way to pick out probabilities.
+            for node in (node for node in graph.nodes if second != "NllLoss" or node.shape == ()):
                 if node.operation == second and node.sources:
                     source = graph.computed_by(node.sources[0], ("Slice", "Select", "Index"))
                     if graph.nodes[source].operation == first:
                         name, word = graph.layer_at(source), first.lower()
+                        remedy = (
+                            "Use log_softmax."
+                            if second == "NllLoss"
+                            else f"Remove the model's last {word} for training."
+                        )
                         message = (
-                            f"{first} is applied twice: {who} logits, but the "
+                            f"{expectation}, but the "
                             f"values{f' from {name!r}' if name and graph.is_exact else ''} have been "
-                            f"through a {word} already. That flattens the gradient. Remove the model's last "
-                            f"{word} for training."
+                            f"through a {word} already. That flattens the gradient. {remedy}"
                         )
                         self.report("warning", name, step, message)
 
@@ -100,7 +116,8 @@ class Broadcast(GraphRule):
             return
         for place, node, (source, own, whole) in pairs:
             later = {graph.nodes[after].operation for after in graph.downstream([place])}
-            if source.operation != "Unsqueeze" and later <= self.AVERAGING | REARRANGING:
+            is_meant = source.operation == "Unsqueeze" or not later <= self.AVERAGING | REARRANGING
+            if not is_meant and _comes_from_a_batch(graph, node):
                 other = whole[1:] if len(own) == len(whole) else (whole[0], 1, *whole[2:])
                 message = (
                     f"The loss broadcasts predictions of shape {own} to {whole}, as it does against targets "
@@ -120,3 +137,9 @@ def _pairing(graph: Structure, node: Node) -> tuple[Node, tuple[int, ...], tuple
     if whole is None or source.shape is None or len(whole) < 2 or not whole[0] == whole[1] > 1:
         return None
     return (source, source.shape, whole) if source.shape in (whole[1:], (whole[0], 1, *whole[2:])) else None
+
+
+def _comes_from_a_batch(graph: Structure, node: Node) -> bool:
+    """A learned vector may be as long as the batch by chance. Predictions have been a matrix on their way."""
+    before = (graph.nodes[place] for place in graph.upstream(node.sources))
+    return not graph.is_exact or any(len(n.shape or ()) > 1 and n.operation != "Expand" for n in before)

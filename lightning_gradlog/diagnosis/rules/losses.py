@@ -1,11 +1,52 @@
 """Rules for the course of the loss."""
 
+import math
 from statistics import fmean, median, stdev
 from typing import Any
 
 from ..evidence import Observation
 from ..history import WINDOW
 from ..rule import Rule
+
+
+class NoLoss(Rule):
+    """Step after step has no loss, or one that is not finite, though no gradient shows it.
+
+    Steps before the first loss do not count: a replay buffer may be filling.
+    """
+
+    id = "no_loss"
+    needs = "needs a step with a loss"
+    hides = ("loss_flat",)
+    PATIENCE = 50
+
+    def initial_state(self) -> dict[str, Any]:
+        return {"streak": 0, "since": 0}
+
+    def observe(self, seen: Observation) -> None:
+        if seen.loss is None:
+            return
+        self.state["steps"] += 1
+        if not math.isfinite(seen.loss):
+            why = "though the gradients were finite. Look for a term that is a mean over nothing."
+            self._count(seen.step, f"The loss was {seen.loss}", why)
+            return
+        self.state["streak"] = 0
+        if self.severity == "warning":
+            self.soften(f"By step {seen.step} there was a finite loss again.")
+
+    def observe_empty(self, step: int) -> None:
+        if self.state["steps"]:
+            why = "so nothing is learned. If it skips a NaN loss, the weights may be spoiled for good."
+            self._count(step, "training_step returned None", why)
+
+    def _count(self, step: int, what: str, why: str) -> None:
+        self.state["streak"] += 1
+        if self.state["streak"] == 1:
+            self.state["since"] = step
+        if self.state["streak"] == self.PATIENCE:
+            since = self.state["since"]
+            self.report("warning", "", since, f"{what} from step {since} to step {step}, {why}")
 
 
 class LossRising(Rule):
@@ -39,8 +80,7 @@ class LossRising(Rule):
         if streak >= 2 and (not self.severity or (is_far and self.severity == "note")):
             self._report(seen, level, start, best, is_far)
         elif not streak and self.severity == "warning":
-            self.state["found"][0][0] = "note"
-            self.state["found"][0][3] += f" By step {seen.step} it was back at {level:.3g}."
+            self.soften(f"By step {seen.step} it was back at {level:.3g}.")
 
     def _is_far(self, level: float, start: float, best: float) -> bool:
         if best > 0:

@@ -17,7 +17,8 @@ class NonFinite(Rule):
     # A scaler halves its scale at each overflow. If that does not help, the scale is not the cause.
     LONGEST_STREAK, STREAK_WITHOUT_SCALING = 40, 3
     # Growth since the first step that no healthy run comes near. LoRA reaches some hundreds.
-    DIVERGENCE = 1e4
+    # A model that starts at an optimum has a first norm of next to nothing, so a smaller one counts as this.
+    DIVERGENCE, SMALLEST_START = 1e4, 1e-2
 
     def initial_state(self) -> dict[str, Any]:
         return {"streak": 0, "since": 0, "first_norm": 0.0, "last_norm": 0.0, "is_clipped": False}
@@ -65,8 +66,8 @@ class NonFinite(Rule):
         """If it lies before this step's forward."""
         first, last = self.state["first_norm"], self.state["last_norm"]
         if origin.phase == "batch":
-            return f"The batch holds NaN or inf: {origin.detail}. Clean it, or skip such batches."
-        if last > self.DIVERGENCE * first:
+            return f"The batch holds NaN or inf: {origin.detail}. Clean it, unless that is a mask."
+        if last > self.DIVERGENCE * max(first, self.SMALLEST_START):
             is_clipped = self.sight.is_clipped or self.state["is_clipped"]
             remedies = " or a warm-up" if is_clipped else ", a warm-up or gradient clipping"
             return (
@@ -79,9 +80,16 @@ class NonFinite(Rule):
 
     def _cause(self, seen: Observation) -> tuple[str, str]:
         origin = seen.origin or Origin("")
+        is_finite = seen.loss is not None and math.isfinite(seen.loss)
+        if origin.phase == "batch" and is_finite:
+            name, place = _backward_front(seen)
+            return name, (
+                f"The batch holds NaN or inf: {origin.detail}. But the loss was finite, so that may be by "
+                "design. Such values can reach the gradient through a mask: replace them before they are "
+                f"used. {place}{self._next_step}"
+            )
         if why := self._earlier_cause(origin):
             return origin.name, why
-        is_finite = seen.loss is not None and math.isfinite(seen.loss)
         loss = f"The loss was finite ({seen.loss:.3g})" if is_finite else f"The loss was already {seen.loss}"
         if origin.phase == "backward":
             return origin.name, (

@@ -26,8 +26,9 @@ class ReplicaDrift(Rule):
             self.state["unequal_at_start"] = names
             modules = as_modules(names, seen.layers.names)
             message = (
-                f"The ranks start with different weights in {listed(modules)}, and the log shows rank 0's. "
-                "Unless each rank is meant to have its own, seed them alike or broadcast the weights."
+                f"At the first sample, the ranks hold different weights in {listed(modules)}, and the log "
+                "shows rank 0's. Unless each rank is meant to have its own, seed them alike or broadcast "
+                "the weights."
             )
             self.report("note", modules[0], seen.step, message, names)
         known = set(self.state["unequal_at_start"])

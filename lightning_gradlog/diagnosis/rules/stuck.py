@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from ...notices import counted, listed
-from ...schema import Floats, Integers, Mask
-from ..evidence import Movement, Observation
+from ...schema import Finding, Floats, Integers, Mask
+from ..evidence import Gap, Movement, Observation
 from ..rule import Rule, as_modules
 
 _MESSAGES = {
@@ -57,9 +57,10 @@ class StuckWeights(Rule):
         return ("no_grad", "zero_grad", "loss_flat") if self.state["is_cleared"] else ("loss_flat",)
 
     def initial_state(self) -> dict[str, Any]:
-        return {"cause": [], "since": [], "has_learned": [], "is_cleared": False}
+        return {"cause": [], "since": [], "has_learned": [], "is_cleared": False, "idle": None}
 
     def observe(self, seen: Observation) -> None:
+        self.state["idle"] = None
         if not (movement := seen.movement):
             return
         self.state["steps"] += 1
@@ -79,25 +80,40 @@ class StuckWeights(Rule):
         if found:
             self.state["found"] = sorted(found, key=lambda one: one[0] == "note")
         elif self.severity == "warning" and not cause.any():
-            self.state["found"] = [
-                ["note", name, step, f"{message} By step {movement.until} they moved.", names]
-                for _, name, step, message, names in self.state["found"]
-            ]
+            self.soften(f"By step {movement.until} they moved.")
+
+    def observe_gap(self, gap: Gap) -> None:
+        if gap.idle and gap.batches >= self.PATIENCE and self.sight.every_step:
+            modules = as_modules(gap.idle, gap.names)
+            message = (
+                f"The weights of {listed(modules)} have not changed, and are not in the log: their "
+                f"optimizer has taken no step in the first {gap.batches} batches. Unless it should start "
+                "later, call its step()."
+            )
+            self.state["idle"] = [modules[0], 0, message, list(gap.idle)]
+
+    def findings(self, *, finished: bool) -> list[Finding]:
+        """Until the run ends, an idle optimizer may be one that starts late."""
+        if self.state["idle"] and not self.state["steps"]:
+            return [Finding(self.id, "warning" if finished else "note", *self.state["idle"])]
+        return super().findings(finished=finished)
 
     def _causes(self, seen: Observation, movement: Movement) -> Integers:
         """For each layer, an index into `CAUSES`."""
         probed, is_still = seen.trainable & (movement.group >= 0) & (movement.probed > 0), ~movement.has_moved
         enough = probed & (movement.probed >= self.FEWEST_ELEMENTS)
         lr, earlier_lr = movement.rates(movement.groups), movement.rates(movement.earlier_groups)
-        is_tiny = (
-            probed
-            & (lr > 0)
-            & ((lr <= self.TINY_RATE) | ((lr <= self.SMALL_RATE) & self._slow(seen, movement, probed)))
-        )
+        slowest, fastest = _speeds_in_group(seen, movement, probed)
+        is_slow = np.where(lr <= self.TINY_RATE, slowest, fastest) < self.SLOW
+        is_tiny = probed & (lr > 0) & (lr <= self.SMALL_RATE) & is_slow
         is_rounded = enough & (
             (movement.is_narrow & (movement.changed < 0.5)) | ((lr > 0) & is_still[probed].all())
         )
-        is_unchanged = enough & is_still & (_expected_update(seen, movement) > 30 * movement.spacing)
+        is_unchanged = (
+            (enough | movement.was_dropped)
+            & is_still
+            & (_expected_update(seen, movement) > 30 * movement.spacing)
+        )
         has_learned = self.state["has_learned"] | (probed & ~is_still & ~is_tiny & ~is_rounded)
         self.state["has_learned"] = has_learned
         is_warming_up = lr > 1.01 * earlier_lr
@@ -110,14 +126,6 @@ class StuckWeights(Rule):
             "rounding": ~has_learned & is_rounded & ~is_warming_up,
         }
         return np.select(list(conditions.values()), [CAUSES.index(name) for name in conditions], default=0)
-
-    def _slow(self, seen: Observation, movement: Movement, probed: Mask) -> Mask:
-        """The layers of each group in which even the fastest is slow."""
-        is_slow = np.zeros_like(probed)
-        for group in np.unique(movement.group[probed]).tolist():
-            members = probed & (movement.group == group)
-            is_slow |= members & (movement.speed[_telling(members, seen)].max() < self.SLOW)
-        return is_slow
 
     def _cleared(self, seen: Observation, movement: Movement) -> Mask:
         """Backward reaches these weights, and yet the optimizer has no gradient at all."""
@@ -145,8 +153,10 @@ class StuckWeights(Rule):
             unchanged=1 - movement.changed[rows].mean(),
             remedy="Keep them in float32, as mixed precision does," if is_narrow else "Scale up the loss,",
         )
-        is_grave = cause != "spent_rate"
-        if cause == "tiny_rate":
+        is_grave = True
+        if cause == "spent_rate":
+            is_grave = 2 * since < movement.until and self.losses.has_fallen() is False
+        elif cause == "tiny_rate":
             higher = min((group.lr for group in movement.groups if group.lr > lr), default=0)
             is_apart = higher >= 0.999 * self.RATE_GAP * lr
             is_grave = (
@@ -156,6 +166,16 @@ class StuckWeights(Rule):
             is_grave = bool(seen.layers.is_matrix[rows].any())
         message = f"The weights of {listed(modules)} ({counted(len(names), 'tensor')}) {what}"
         return ["warning" if is_grave else "note", modules[0], since, message, names]
+
+
+def _speeds_in_group(seen: Observation, movement: Movement, probed: Mask) -> tuple[Floats, Floats]:
+    """For each layer, those of the slowest and the fastest in its group."""
+    slowest, fastest = np.zeros((2, len(probed)))
+    for group in np.unique(movement.group[probed]).tolist():
+        members = probed & (movement.group == group)
+        speeds = movement.speed[_telling(members, seen)]
+        slowest[members], fastest[members] = speeds.min(), speeds.max()
+    return slowest, fastest
 
 
 def _telling(layers: Mask, seen: Observation) -> Mask:

@@ -105,13 +105,16 @@ class NotInOptimizer(Rule):
     def observe(self, seen: Observation) -> None:
         self.state["steps"] += 1
         self.state["is_confirmed"] |= seen.movement is not None
+        if self.state["left_out"] and self._are_held(seen.layers):
+            self.state["left_out"] = []
+            self.soften(f"By step {seen.step} an optimizer held them.")
         if seen.layers.in_optimizer.all():
             return
         left_out = seen.trainable & ~seen.layers.in_optimizer
         known = self.state["left_out"]
         if new := set(seen.layers.named(left_out & seen.has_grad)).difference(known):
             # Something that we cannot see may yet step them.
-            self.state["is_confirmed"] = bool(known) or not self.sight.movement
+            self.state["is_confirmed"] = bool(known)
             since = self.state["found"][0][2] if self.severity == "warning" else seen.step
             self.state["left_out"] = known = [*known, *(name for name in seen.layers.names if name in new)]
             self.state["found"] = []
@@ -131,6 +134,9 @@ class NotInOptimizer(Rule):
                 "teacher or an averaged copy; freeze it with requires_grad_(False) to say so."
             )
             self.report("note", modules[0], seen.step, message, names)
+
+    def _are_held(self, layers: Layers) -> bool:
+        return bool(layers.in_optimizer[layers.indices(self.state["left_out"])].all())
 
     def findings(self, *, finished: bool) -> list[Finding]:
         return super().findings(finished=finished) if finished or self.state["is_confirmed"] else []

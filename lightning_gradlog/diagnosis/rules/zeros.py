@@ -24,7 +24,7 @@ class ZeroGrad(Rule):
     PATIENCE_ON_A_BRANCH = 100
 
     def initial_state(self) -> dict[str, Any]:
-        return {"streaks": {}, "at_the_end": [], "judged": None, "had_signal": []}
+        return {"streaks": {}, "at_the_end": [], "judged": None, "had_signal": [], "last_zero": 0}
 
     def observe(self, seen: Observation) -> None:
         matrices = seen.applied & seen.layers.is_matrix
@@ -38,6 +38,8 @@ class ZeroGrad(Rule):
         self.state["streaks"] = paused | extended_streaks(streaks, zero, seen.step)
         had_signal = self.state["had_signal"] if len(self.state["had_signal"]) == len(matrices) else False
         self.state["had_signal"] = had_signal | (seen.has_grad & (seen.rms > 0))
+        if self.severity == "warning":
+            self._follow_up(seen)
         stuck, idle = self._stuck(self.steps_needed), self._stuck(self.PATIENCE_ON_A_BRANCH)
         if [stuck, idle] != self.state["judged"]:
             self.state |= {"judged": [stuck, idle], "at_the_end": []}
@@ -49,6 +51,13 @@ class ZeroGrad(Rule):
         if finished and self.state["at_the_end"] and self.severity != "warning":
             return [Finding(self.id, *found) for found in self.state["at_the_end"]]
         return super().findings(finished=finished)
+
+    def _follow_up(self, seen: Observation) -> None:
+        reported = seen.layers.indices(name for *_, names in self.state["found"] for name in names)
+        if not (seen.rms[reported] > 0).all():
+            self.state["last_zero"] = self.state["steps"]
+        elif self.state["steps"] - self.state["last_zero"] >= self.steps_needed:
+            self.soften(f"By step {seen.step} there was a gradient again.")
 
     def _stuck(self, steps: int) -> list[str]:
         return sorted(name for name, (_, length) in self.state["streaks"].items() if length >= steps)
@@ -62,6 +71,8 @@ class ZeroGrad(Rule):
         front = {name for name in matrices if not fed.issuperset(structure.uses.get(name, ()))}
         # An input that is all zeros, beside others that are not, may be a feature that this run lacks.
         unfed = {name for name in front.intersection(stuck) if _has_zero_input(name, seen)}
+        # So may an expert that gets no examples.
+        unfed |= {name for node in structure.nodes if 0 in (node.shape or ()) for name in node.parameters}
         always = [n for n in stuck if not self.state["had_signal"][layers.index[n]] and n not in unfed]
         if front.issubset(stuck) or (front.intersection(stuck) - unfed and 3 * len(stuck) >= len(matrices)):
             self._warn(stuck, seen)
@@ -69,11 +80,11 @@ class ZeroGrad(Rule):
             self._warn(overdue, seen)
         elif idle and not self.severity:
             self.state["found"] = self._found("note", idle, seen)
-        unrouted = {name for node in structure.nodes if 0 in (node.shape or ()) for name in node.parameters}
-        self.state["at_the_end"] = self._found("warning", [n for n in always if n not in unrouted], seen)
+        self.state["at_the_end"] = self._found("warning", always, seen)
 
     def _warn(self, names: list[str], seen: Observation) -> None:
         """The first warning stands, unless the user has accepted it and there is more."""
+        self.state["last_zero"] = self.state["steps"]
         if self.severity != "warning" or len(self.apart(names)) > len(self.state["found"]):
             self.state["found"] = self._found("warning", names, seen)
 
@@ -139,7 +150,7 @@ class DeadUnits(Rule):
     needs = "needs a ReLU after a selected layer, seen over 20 steps or more"
     hides = ("zero_grad", "vanishing", "loss_flat", "fading")
     is_per_optimizer = False
-    SHARE, BATCHES, EXAMPLES = 0.9, 20, 64
+    SHARE, BATCHES, STEPS, EXAMPLES = 0.9, 20, 20, 64
 
     def initial_state(self) -> dict[str, Any]:
         return {"windows": {}}
@@ -159,7 +170,7 @@ class DeadUnits(Rule):
         if size != units.size:  # Sequence lengths vary; channels do not.
             since, active, examples, batches = step, "0", 0, 0
         bits, examples, batches = int(active, 16) | units.active, examples + units.examples, batches + 1
-        if batches < self.BATCHES and (step - since < self.BATCHES or examples < self.EXAMPLES):
+        if batches < self.BATCHES and (step - since < self.STEPS or examples < self.EXAMPLES):
             self.state["windows"][key] = [since, units.size, f"{bits:x}", examples, batches]
             return
         self.state["steps"] += 1

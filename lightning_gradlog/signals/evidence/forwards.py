@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ...model.names import NamedModule
+from ...model.names import Named, NamedModule
 from ...model.selection import Selection
 from ...options import Options
 from ...step.loop import Loop
@@ -67,9 +67,10 @@ class Forwards(Signal):
         # Adding a hook could make a compiled model compile again.
         if not hooks.has_compiled_parts(self.loop.model):
             layers: dict[NamedModule, list[str]] = {}
-            for entry in lacking:
+            for entry in filter(_may_hook, lacking):
                 layers.setdefault(entry.holders[0], []).append(entry.name)
-            reached = (entries[row].holders[0] for row in np.flatnonzero(seen.has_grad).tolist())
+            having = filter(_may_hook, (entries[row] for row in np.flatnonzero(seen.has_grad).tolist()))
+            reached = (entry.holders[0] for entry in having)
             control = next((entry for entry in reached if entry.is_leaf and entry not in layers), None)
             self._wanted = step.optimizer, layers, control
 
@@ -77,3 +78,10 @@ class Forwards(Signal):
         if self.loop.is_in_step() and not hooks.is_recomputing() and self._ran.get(entry) != "called":
             how = "reentrant" if hooks.is_recording_graph() else "no_grad"
             self._ran[entry] = "called" if torch.is_grad_enabled() else how
+
+
+def _may_hook(parameter: Named) -> bool:
+    """Any hook within torch's encoder layer turns off its fused forward, which rounds differently."""
+    return not any(
+        isinstance(each.module, torch.nn.TransformerEncoderLayer) for each in parameter.ancestors()
+    )

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...diagnosis.evidence import Movement, ParameterGroup
 from ...options import Options
+from ...schema import Mask
 from ...step.loop import Loop
 from ...step.signal import DelayedSignal
 from ...step.step import Step
@@ -27,6 +28,7 @@ class _Look(NamedTuple):
     weights: Elements
     gradients: Elements
     groups: list[ParameterGroup]
+    is_absent: Mask
 
 
 class WeightMovement(DelayedSignal):
@@ -43,9 +45,11 @@ class WeightMovement(DelayedSignal):
         with torch.no_grad():
             given = zip(inventory.weights(indices), step.trainable.tolist(), strict=True)
             weights = [sharding.own_part(weight) if is_on else None for weight, is_on in given]
-            pairs = list(map(_probes, weights, map(sharding.own_part, inventory.gradients(indices))))
+            gradients = inventory.gradients(indices)
+            pairs = list(map(_probes, weights, map(sharding.own_part, gradients)))
+        is_absent = np.array([each is None and not inventory.is_sharded for each in gradients], bool)
         probes = (Elements([pair[side] for pair in pairs]) for side in (0, 1))
-        look = _Look(step, measure(weights), next(probes), next(probes), self._groups(step))
+        look = _Look(step, measure(weights), next(probes), next(probes), self._groups(step), is_absent)
         last, self._last[step.optimizer] = self._last.get(step.optimizer), look
 
         def deliver(later: Step) -> None:
@@ -96,6 +100,7 @@ class WeightMovement(DelayedSignal):
             until=step.number,
             has_moved=differs & old.step.trainable & step.trainable,
             probed=probed,
+            was_dropped=old.is_absent & old.step.gradients.applied,
             changed=total(change != 0) / np.maximum(total(1.0), 1),
             drift=np.nan_to_num(drift),
             spacing=precision * moments.rms(new.whole.table),
