@@ -1,6 +1,6 @@
 """All speed and memory figures, ours beside the peers': python -m benchmarks.speed [PART ...]
 
-The parts are steps, training, memory and logs. docs/reference/performance.md holds the figures.
+The parts are steps, training, memory, logs and pauses. docs/reference/performance.md holds the figures.
 """
 
 import logging
@@ -12,7 +12,7 @@ import warnings
 
 import torch
 
-from benchmarks import logs, overhead, steps
+from benchmarks import logs, overhead, pauses, steps
 
 
 def main(parts):
@@ -29,11 +29,13 @@ def main(parts):
         steps.report_memory()
     if "logs" in parts:
         logs.report()
+    if "pauses" in parts:
+        pauses.report()
 
 
 if __name__ == "__main__":
     home = os.getcwd()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        main(sys.argv[1:] or ["steps", "training", "memory", "logs"])
+        main(sys.argv[1:] or ["steps", "training", "memory", "logs", "pauses"])
         os.chdir(home)

@@ -11,9 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
-from tqdm import tqdm
-
-from .notices import GradlogWarning, import_extra, say, warn
+from .notices import GradlogWarning, ProgressBar, import_extra, say, warn
 from .version import __version__
 
 if TYPE_CHECKING:
@@ -46,7 +44,7 @@ def _show(options: argparse.Namespace) -> int:
     from .analysis import verdict
     from .report import show
 
-    log = _open(options.path, options)
+    log = _open(options.path, options, only_rms=True)
     say(show.as_json(log) if options.json else show.as_text(log))
     if options.check and not verdict.was_checked(log):
         warn("This log records no checks, so --check has nothing to judge.")
@@ -110,7 +108,7 @@ def _compare(options: argparse.Namespace) -> None:
     say(as_text(a, b, compare(a, b, options.tolerance)))
 
 
-def _open(path: str, filters: argparse.Namespace | None) -> "LogContents":
+def _open(path: str, filters: argparse.Namespace | None, *, only_rms: bool = False) -> "LogContents":
     from .analysis.filters import narrowed
     from .diagnosis.ignore import ignoring, parse_ignore
     from .diagnosis.rules import RULES
@@ -118,7 +116,7 @@ def _open(path: str, filters: argparse.Namespace | None) -> "LogContents":
     from .storage.reader import locate, open_log
 
     try:
-        log = open_log(*locate(normalize(path)))
+        log = open_log(*locate(normalize(path)), only_rms=only_rms)
     except Exception as error:
         # The clients of object stores have exceptions of their own, for missing credentials and the like.
         if isinstance(error, _MISTAKES) or not is_remote(path):
@@ -135,14 +133,9 @@ def _open(path: str, filters: argparse.Namespace | None) -> "LogContents":
 @contextmanager
 def _writing(path: str) -> Iterator[Callable[[int, int], None]]:
     """A progress bar that appears once the work proves to be long, and a line when it is done."""
-    with tqdm(desc="Writing", unit=" cells", unit_scale=True, delay=1, leave=False, disable=None) as bar:
-
-        def progress(done: int, total: int) -> None:
-            bar.total = total
-            bar.update(done - bar.n)
-
+    with ProgressBar("Writing", " cells") as bar:
         try:
-            yield progress
+            yield bar.show
         except OSError as error:
             fix = "Close it if it is open in another program, or choose another place."
             raise OSError(f"Cannot write {path}: {error.strerror or error}. {fix}") from error

@@ -17,7 +17,7 @@ def as_regex(pattern: TextPattern) -> "re.Pattern[str] | None":
         return None
     try:
         return re.compile(pattern[3:])
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(
             f"{pattern!r} is not a valid regular expression: {error}. Mend it, or drop 're:' to use a glob."
         ) from None
@@ -31,15 +31,9 @@ def matchers(pattern: TextPattern, *, below: bool = True) -> list[Matcher]:
     """
     if regex := as_regex(pattern):
         return [regex.search]
-    glob = re.compile(translate(str(pattern)))
-
-    def from_start(name: str) -> bool:
-        return any(part == pattern or glob.match(part) for part in (heads(name) if below else [name]))
-
-    def after_a_dot(name: str) -> bool:
-        return any(from_start(name[dot.end() :]) for dot in re.finditer(r"\.", name))
-
-    return [from_start, after_a_dot]
+    glob = re.sub(r"\\[Zz]$", "", translate(str(pattern)))
+    name = rf"(?:{re.escape(str(pattern))}|{glob})" + (r"(?:\Z|[.\[])" if below else r"\Z")
+    return [re.compile(name).match, re.compile(rf"\.{name}").search]
 
 
 def select(pattern: TextPattern, names: Iterable[str]) -> list[str]:

@@ -3,9 +3,11 @@
 import sys
 import warnings
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from difflib import get_close_matches
+from heapq import nlargest
 from importlib import import_module
+from threading import RLock
 from types import ModuleType
 
 from tqdm import tqdm
@@ -23,6 +25,10 @@ class LogError(ValueError):
     """A file cannot be read as a log. The message gives the cause and the fix."""
 
 
+class DamagedLine(LogError):
+    """One line of a log is wrong, whatever the others hold."""
+
+
 def say(line: str) -> None:
     """Print a line above any progress bar, whatever the console can encode."""
     if sys.stdout is None:  # As under pythonw.
@@ -34,8 +40,31 @@ def say(line: str) -> None:
 
 
 def warn(message: str) -> None:
-    with tqdm.external_write_mode(file=sys.stderr, nolock=True):
-        warnings.warn(message, GradlogWarning, stacklevel=2)
+    """Python shows a text only once for each place in the code, and so would keep it from a second run."""
+    caller = sys._getframe(1)
+    place = caller.f_code.co_filename, caller.f_lineno, caller.f_globals["__name__"]
+    # A closed stream is no reason to stop training.
+    with suppress(OSError, ValueError), ExitStack() as stack:
+        with suppress(OSError, ValueError):
+            stack.enter_context(tqdm.external_write_mode(file=sys.stderr, nolock=True))
+        warnings.warn_explicit(message, GradlogWarning, *place)
+
+
+class ProgressBar(tqdm):  # type: ignore[type-arg]
+    """A bar that appears once the work proves to be long. It starts no thread and takes no process lock."""
+
+    monitor_interval = 0
+    _lock = RLock()
+
+    def __init__(self, title: str, unit: str) -> None:
+        is_open = sys.stderr is not None and not getattr(sys.stderr, "closed", False)
+        super().__init__(
+            desc=title, unit=unit, unit_scale=True, delay=1, leave=False, disable=None if is_open else True
+        )
+
+    def show(self, done: int, total: int) -> None:
+        self.total = total
+        self.update(done - self.n)
 
 
 def counted(number: int, noun: str) -> str:
@@ -51,7 +80,12 @@ def listed(names: Iterable[str], most: int = 3) -> str:
 
 def closest(wrong: str, names: Iterable[str]) -> str:
     """A sentence with the names most like `wrong`, or nothing if there are no names."""
-    matches = get_close_matches(wrong, list(names), n=3, cutoff=0)
+    # difflib is slow, so it gets only the names that share most runs of three letters.
+    runs = {wrong[start : start + 3] for start in range(len(wrong) - 2)}
+    likely = nlargest(
+        300, names, key=lambda name: (sum(map(name.__contains__, runs)), -abs(len(name) - len(wrong)))
+    )
+    matches = get_close_matches(wrong, likely, n=3, cutoff=0)
     return f" Closest: {listed(matches)}." if matches else ""
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from .diagnosis.ignore import parse_ignore
 from .diagnosis.rules import RULES
 from .model.inventory import Inventory
-from .model.patterns import Pattern, describe, parse_patterns
+from .model.patterns import Pattern, as_plain, describe, parse_patterns
 from .model.selection import Selection
 from .notices import listed
 from .schema import KINDS, MODULE_KINDS, STATS, side_suffixes
@@ -63,6 +63,10 @@ class Options:
     def select(self, inventory: Inventory, *, as_one: bool = False) -> Selection:
         patterns = self.include, self.exclude, self.save_tensors
         return Selection(inventory, *patterns, with_modules=self.tracks(*MODULE_KINDS), as_one=as_one)
+
+    def as_plain(self) -> dict[str, Any]:
+        """The constructor's arguments as builtins, for a pickle."""
+        return {k: tuple(map(as_plain, v)) if isinstance(v, tuple) else v for k, v in vars(self).items()}
 
     def as_json(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}

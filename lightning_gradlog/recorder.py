@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .model.inventory import as_optimizers
 from .model.patterns import Patterns
-from .notices import warn
+from .notices import NonFiniteError, warn
 from .options import Options
 from .recording.frontend import FrontEnd, with_session
 from .recording.session import Session
@@ -155,6 +155,10 @@ class GradientRecorder(FrontEnd):
         self._is_closed = True
         self._finish()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy takes no part in the run, and records nothing."""
+        return {"_is_closed": self._is_closed, "_hooks": []}
+
     def __enter__(self) -> "GradientRecorder":
         return self
 
@@ -172,10 +176,15 @@ class GradientRecorder(FrontEnd):
         if "loss" in numbers:
             session.log_loss(numbers.pop("loss"))
         session.log(numbers)
-        session.before_step(0, epoch)
         self._optimizers_done = 0
-        session.end_batch()
-        session.start_batch()
+        try:
+            session.before_step(0, epoch)
+        except NonFiniteError:
+            session.pass_over_step(0)
+            raise
+        finally:
+            session.end_batch()
+            session.start_batch()
 
     @with_session
     def _after_step(self, session: Session) -> None:
@@ -241,4 +250,6 @@ def _as_number(name: str, value: object) -> Tensor | float:
 
 def _fabric_scaler(model: nn.Module) -> Any:
     strategy = vars(model).get("_strategy")
+    if strategy is None and type(model).__module__.endswith("fabric.wrappers"):
+        warn("This Fabric does not show its loss scaler. With float16, pass it to the recorder as `scaler`.")
     return getattr(getattr(strategy, "precision", None), "scaler", None)

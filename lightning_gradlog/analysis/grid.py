@@ -11,6 +11,8 @@ from ..schema import KINDS, STATUSES, Floats, Integers, Mask
 from ..storage.contents import LogContents
 from .order import in_model_order, in_scalar_order
 
+_ROWS_AT_ONCE = 1 << 20
+
 
 class Wide(NamedTuple):
     """One number for each step and name. Where it is `missing`, `values` holds NaN."""
@@ -60,9 +62,10 @@ class Grid:
         return Grid(self.frame, self.kind, steps, names, self.places[cells], self.status[cells])
 
     def wide(self, stat: str) -> Wide:
-        empty = self.frame["numel"].to_numpy()[self.places] == 0
+        empty = (self.frame["numel"].to_numpy() == 0)[self.places]
         missing = (self.places < 0) | self.has("no_grad") | empty
-        values = np.where(missing, np.nan, self.frame[stat].to_numpy()[self.places])
+        values = self.frame[stat].to_numpy()[self.places]
+        values[missing] = np.nan
         return Wide(self.steps, self.names, values, missing, self.has("overflow"))
 
 
@@ -72,7 +75,7 @@ def grids_of(log: LogContents) -> dict[str, Grid]:
     kinds, statuses = _indices(frame["kind"], KINDS), _indices(frame["status"], STATUSES)
     grids = {}
     for index, kind in enumerate(KINDS):
-        rows = np.flatnonzero(kinds == index)
+        rows = np.flatnonzero(kinds == index).astype(np.min_scalar_type(-len(frame) - 1))
         if not rows.size:
             continue
         steps, names, places = _arrange(frame, rows)
@@ -99,16 +102,26 @@ def scalars_of(log: LogContents, grids: dict[str, Grid]) -> Wide:
 
 def _arrange(frame: pd.DataFrame, rows: Integers) -> tuple[Integers, list[str], Integers]:
     """The steps and names of some rows, and where each row belongs. Of duplicates, the last wins."""
-    down, steps = pd.factorize(frame["global_step"].to_numpy()[rows], sort=True)
-    across, names = pd.factorize(np.asarray(frame["name"], dtype=object)[rows])
-    places = np.full((len(steps), len(names)), -1, dtype=np.int64)
-    places[down, across] = rows
-    return steps, names.tolist(), places
+    steps, (codes, names) = frame["global_step"].to_numpy(), _factorized(frame["name"])
+    known, present = np.sort(pd.unique(steps[rows])), pd.unique(codes[rows])
+    across = np.zeros(len(names), dtype=np.int64)
+    across[present] = np.arange(len(present))
+    places = np.full((len(known), len(present)), -1, dtype=rows.dtype)
+    for part in np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1):
+        places[np.searchsorted(known, steps[part]), across[codes[part]]] = part
+    return np.asarray(known, np.int64), [names[code] for code in present.tolist()], places
 
 
 def _indices(column: "pd.Series[Any]", known: tuple[str, ...]) -> NDArray[np.int8]:
+    codes, distinct = _factorized(column)
+    return np.array([known.index(value) for value in distinct], dtype=np.int8).take(codes)
+
+
+def _factorized(column: "pd.Series[Any]") -> tuple[NDArray[Any], list[str]]:
+    if column.dtype == "category":
+        return column.cat.codes.to_numpy(), column.cat.categories.tolist()
     codes, distinct = pd.factorize(np.asarray(column, dtype=object))
-    return np.array([known.index(value) for value in distinct], dtype=np.int8)[codes]
+    return codes, distinct.tolist()
 
 
 def _positions(wanted: list[str], names: list[str]) -> Integers:

@@ -31,7 +31,7 @@ def parameter_totals(parameters: pd.DataFrame) -> pd.DataFrame:
 
 
 def _totals(part: list[dict[Any, Any]]) -> dict[str, Any]:
-    measured = [p for p in part if p["status"] in ("ok", "zero", "nonfinite", "overflow") and p["numel"]]
+    measured = [p for p in part if p["status"] in ("ok", "zero", "nonfinite") and p["numel"]]
     elements = sum(p["numel"] for p in measured)
     norm = math.hypot(*(p["grad_rms"] * math.sqrt(p["numel"]) for p in measured))
     counts = Counter(p["status"] for p in part)

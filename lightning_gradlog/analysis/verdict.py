@@ -99,6 +99,10 @@ def caveats(log: LogContents, grids: dict[str, Grid]) -> list[tuple[str, str]]:
     if dropped := log.metadata.dropped_rows:
         reason = "because the log could not be written for too long"
         lines.append(("Rows lost", f"{counted(dropped, 'row')} had to be dropped, {reason}."))
+    if missing := log.metadata.dropped_tensor_files:
+        lines.append(
+            ("Tensors missing", f"The saved tensors of {counted(missing, 'step')} could not be written.")
+        )
     kept = len(sampled_steps(grids))
     if (logged := log.steps_logged or 0) > kept:
         text = (

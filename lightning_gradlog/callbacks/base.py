@@ -1,7 +1,11 @@
 """A callback class for both of Lightning's packages, and what both callbacks ask of a Trainer."""
 
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from importlib import import_module
-from typing import TYPE_CHECKING
+from threading import current_thread, main_thread
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from torch import nn
@@ -26,6 +30,24 @@ else:
 
     class Callback(*_bases()):
         """A callback for both of Lightning's packages, each of which accepts only its own."""
+
+
+class LastWord(Callback):
+    """A callback that is added while an exception is being handled, to act after all the others."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def on_exception(self, trainer: "Trainer", *_: Any, **__: Any) -> None:
+        trainer.callbacks.remove(self)  # type: ignore[attr-defined]
+        # After one Ctrl-C, Lightning ignores the next. Nothing is at stake any more, so let it through.
+        is_deaf = current_thread() is main_thread() and signal.getsignal(signal.SIGINT) == signal.SIG_IGN
+        with suppress(KeyboardInterrupt, Exception), ExitStack() as stack:
+            if is_deaf:
+                stack.callback(
+                    signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler)
+                )
+            self._action()
 
 
 _SUPPORTED = {"SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"}

@@ -24,6 +24,7 @@ RAW_CLOSURE = (
     "A raw optimizer was stepped with a closure, which hides the step from GradientMonitor. Step the "
     "optimizers that self.optimizers() returns."
 )
+_MOVED = "This version of Lightning lacks a private name:"
 
 
 class StepCounter:
@@ -31,6 +32,7 @@ class StepCounter:
 
     Attributes:
         had_backward: Whether Lightning has run any backward.
+        refused: The optimizer whose step a `NonFiniteError` has just kept from happening.
         ended_epoch: The epoch that is over, until the next one starts.
     """
 
@@ -40,9 +42,10 @@ class StepCounter:
         self.batch_idx = 0
         self.had_backward = False
         self.ended_epoch: int | None = None
+        self.refused: int | None = None
         self._begun_at = -1
         self._uncounted: Optimizer | None = None
-        self._open_steps_before = 0
+        self._open_steps_before: int | None = 0
         self._handles: list[RemovableHandle] = []
         self._said: set[str] = set()
 
@@ -76,10 +79,14 @@ class StepCounter:
 
     def is_in_step(self) -> bool:
         """False also for a forward in another hook, such as one that logs images."""
-        return self.is_live() and self.trainer.lightning_module._current_fx_name in (
-            "training_step",
-            "backward",
-        )
+        try:
+            hook = self.trainer.lightning_module._current_fx_name
+        except AttributeError as error:
+            self.warn_once(
+                f"Inputs and outputs now also cover forwards outside training_step. {_MOVED} {error!r}"
+            )
+            return self.is_live()
+        return self.is_live() and hook in ("training_step", "backward")
 
     def note_backward(self) -> None:
         self.had_backward, self._uncounted = True, None
@@ -95,6 +102,13 @@ class StepCounter:
     def count_step(self, optimizer: Optimizer) -> None:
         if not (self.is_automatic or self._is_counted()):
             self.raw_steps, self._uncounted = self.raw_steps + 1, optimizer
+
+    def take_refused(self) -> int | None:
+        """If training goes on after that, the step counts as one that Lightning does not know of."""
+        refused, self.refused = self.refused, None
+        if refused is not None:
+            self.raw_steps, self._open_steps_before = self.raw_steps + 1, self._open_steps()
+        return refused
 
     def follow_raw_steps(self, on_step: Callable[[Optimizer], None]) -> None:
         """`self.optimizers(use_pl_optimizer=False)` steps past Lightning's hooks, but not past torch's."""
@@ -125,9 +139,15 @@ class StepCounter:
         self.batch = None
 
     def _is_counted(self) -> bool:
-        return self._open_steps() > self._open_steps_before
+        return self._open_steps_before is None or (self._open_steps() or 0) > self._open_steps_before
 
-    def _open_steps(self) -> int:
+    def _open_steps(self) -> int | None:
         """The manual steps that Lightning has begun and not completed."""
-        total = self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total
-        return total.ready - total.completed
+        if self.is_automatic:
+            return 0
+        try:
+            total = self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total
+            return total.ready - total.completed
+        except AttributeError as error:
+            self.warn_once(f"The steps of raw optimizers are not logged. {_MOVED} {error!r}")
+            return None

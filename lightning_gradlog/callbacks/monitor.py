@@ -2,12 +2,17 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
+from copy import deepcopy
+from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ..model.patterns import Patterns
+from ..notices import NonFiniteError
 from ..options import Options, check_flag
 from ..recording.frontend import FrontEnd, with_session
 from ..recording.session import Session
@@ -15,13 +20,18 @@ from ..run import Run, run_of
 from ..schema import DEFAULT_STATS
 from ..storage.reader import open_log
 from . import start
-from .base import Callback, check_strategy
+from .base import Callback, LastWord, check_strategy
 from .counter import BARE_BACKWARD, NO_STEP, StepCounter
 from .handover import Handover
 from .metrics import LoggedMetrics
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
+
+_LIVE = (
+    *("_session", "_writer", "_finalizer", "_depth", "_owes_flush", "_counter", "_metrics"),
+    *("_originals", "_copy", "log", "log_dict"),
+)
 
 
 class GradientMonitor(FrontEnd, Callback):
@@ -55,9 +65,11 @@ class GradientMonitor(FrontEnd, Callback):
         >>> monitor.run.wide("rms")
     """
 
-    _LIVE = (*FrontEnd._LIVE, "_counter", "_metrics", "log", "log_dict")
     _counter: StepCounter
     _metrics: LoggedMetrics
+    # Some libraries train a deep copy of their callbacks. The original then gives that copy's log.
+    _originals: "tuple[ref[GradientMonitor], ...]" = ()
+    _copy: "GradientMonitor | None" = None
 
     def __init__(
         self,
@@ -87,6 +99,8 @@ class GradientMonitor(FrontEnd, Callback):
     @property
     def run(self) -> Run:
         """The log so far, flushed or not. It is read anew each time, and is empty on all ranks but 0."""
+        if self._copy:
+            return self._copy.run
         spawned = None if self._session else self._handover.collect()
         return run_of(open_log(spawned)) if spawned else super().run
 
@@ -95,7 +109,9 @@ class GradientMonitor(FrontEnd, Callback):
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         if stage == "fit":
             check_strategy(trainer, type(self).__name__)
-            self._loaded = {}
+            self._loaded, self._copy = {}, None
+            for original in filter(None, (link() for link in self._originals)):
+                original._copy = self
             if self._state.get("trainer_step") != trainer.global_step:
                 self._state = {}  # Only a second `fit` that goes on from the first continues its log.
 
@@ -105,11 +121,18 @@ class GradientMonitor(FrontEnd, Callback):
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             start.check_patterns(trainer, self._options)
             return
-        state, self._loaded = self._loaded if trainer.ckpt_path else self._state, {}
+        state = self._loaded if trainer.ckpt_path else self._state
         self._counter = StepCounter(trainer, state.get("raw_steps", 0))
-        self._metrics = LoggedMetrics(trainer)
-        session = start.open_session(self._counter, self._options, state, self._log_to_logger)
-        self._begin(session)
+        self._metrics = LoggedMetrics(trainer, self._counter.warn_once)
+        try:
+            self._begin(start.open_session(self._counter, self._options, state, self._log_to_logger))
+        except AttributeError as error:  # A private name of torch or Lightning has moved, on all ranks alike.
+            self._counter.warn_once(
+                f"Gradient logging cannot start, and training goes on. The cause: {error!r}"
+            )
+            return
+        finally:
+            self._loaded = {}
         self._counter.follow_raw_steps(self._before_step)
         self._tell_parent_process()
 
@@ -121,6 +144,8 @@ class GradientMonitor(FrontEnd, Callback):
         self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException
     ) -> None:
         self._end_by(exception)
+        if self._writer.owes_workbook:  # Checkpoint callbacks come last, and this comes after them.
+            trainer.callbacks.append(LastWord(self._writer.write_last_workbook))  # type: ignore[attr-defined]
 
     # A step
 
@@ -129,6 +154,7 @@ class GradientMonitor(FrontEnd, Callback):
         self, session: Session, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
     ) -> None:
         session.log_after_step(self._metrics.of_steps("on_train_batch_end"))
+        self._pass_over_refused_step(session)
         self._counter.start_batch(batch, batch_idx)
         if self._counter.starts_window:
             session.start_window()
@@ -138,6 +164,7 @@ class GradientMonitor(FrontEnd, Callback):
     def on_before_backward(
         self, session: Session, trainer: "Trainer", pl_module: "LightningModule", loss: Tensor
     ) -> None:
+        self._pass_over_refused_step(session)
         if self._counter.is_live():
             self._counter.note_backward()
             session.before_backward(loss)
@@ -158,7 +185,11 @@ class GradientMonitor(FrontEnd, Callback):
             return
         session.log(self._metrics.of_steps())
         counter.begin_step()
-        step = session.before_step(index, counter.trainer.current_epoch)
+        try:
+            step = session.before_step(index, counter.trainer.current_epoch)
+        except NonFiniteError:
+            counter.refused = index
+            raise
         counter.count_step(optimizer)
         if step and not (step.had_backward or step.is_empty) and step.gradients.applied.any():
             counter.warn_once(BARE_BACKWARD)
@@ -202,18 +233,47 @@ class GradientMonitor(FrontEnd, Callback):
         self._take_epoch_metrics()
         self._counter.ended_epoch = None
 
-    # Checkpoints
+    # Copies and checkpoints. A copy has the options, and no part in the run.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain values, which load with `weights_only=True`. Only a spawned worker gets more."""
+        state = {key: value for key, value in vars(self).items() if key not in _LIVE}
+        if get_spawning_popen() is None:
+            state["_options"] = self._options.as_plain()
+            del state["_handover"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_handover": Handover()} | state)
+        if isinstance(self._options, dict):
+            self._options = Options(**self._options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GradientMonitor":
+        memo[id(self)] = copy = type(self).__new__(type(self))
+        kept = {key: value for key, value in vars(self).items() if key not in (*_LIVE, "_handover")}
+        copy.__setstate__(deepcopy(kept, memo) | {"_originals": (*self._originals, ref(self))})
+        return copy
 
     @property
     def state_key(self) -> str:
         return f"GradientMonitor{ {'name': self._options.name} }"
 
     def state_dict(self) -> dict[str, Any]:
-        self._take_epoch_metrics()
-        if self._session:
-            self._session.flush()
+        """Lightning's handler for SLURM's signal calls this at any moment, also in the middle of our work.
+
+        The files are then left alone, and the state carries the rows that are still to be written.
+        """
+        if not self._depth:
+            self._flush_for_checkpoint()
+        elif self._session:
             self._keep_state(self._session)
         return self._loaded or self._state
+
+    @with_session
+    def _flush_for_checkpoint(self, session: Session) -> None:
+        self._take_epoch_metrics()
+        session.flush()
+        self._keep_state(session)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Only kept for `on_train_start`: the `Tuner` loads state too, without going on to train."""
@@ -224,6 +284,10 @@ class GradientMonitor(FrontEnd, Callback):
         """Lightning reduces these after the last hook of their epoch."""
         if (epoch := self._counter.ended_epoch) is not None:
             session.log_between_steps(self._counter.step, epoch, self._metrics.of_epoch())
+
+    def _pass_over_refused_step(self, session: Session) -> None:
+        if (optimizer := self._counter.take_refused()) is not None:
+            session.pass_over_step(optimizer)
 
     def _keep_state(self, session: Session) -> None:
         steps = {"trainer_step": self._counter.trainer.global_step, "raw_steps": self._counter.raw_steps}
@@ -236,6 +300,8 @@ class GradientMonitor(FrontEnd, Callback):
     def _end(self, *, failed: bool, stopped_by: str | None = None) -> None:
         if session := self._session:
             self._counter.close()
+            with suppress(Exception):  # For a checkpoint that a signal asks for while we close.
+                self._keep_state(session)
             try:
                 super()._end(failed=failed, stopped_by=stopped_by)
             finally:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from ..model.inventory import Inventory
-from ..model.patterns import Matches, Patterns, parse_patterns, require_any, select
+from ..model.patterns import Matches, Patterns, as_plain, parse_patterns, require_any, select
 from ..notices import warn
 from ..options import check_choice
 from ..tensors import noise, sharding
@@ -72,6 +72,10 @@ class GradientNoise(Callback):
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._ranks, self._has_added = trainer_ranks(trainer), False
+        # A further callback with this seed needs its own label, or it would repeat the first one's noise.
+        alike = [c for c in trainer.callbacks if isinstance(c, GradientNoise) and c._seed == self._seed]  # type: ignore[attr-defined]
+        place = next((place for place, callback in enumerate(alike) if callback is self), 0)
+        self._labels = (self._seed, f"callback {place}") if place else (self._seed,)
         matches = self._select(trainer)
         require_any(matches, self._include, self._exclude)
         for sentence in matches.idle if trainer.is_global_zero else ():
@@ -105,7 +109,7 @@ class GradientNoise(Callback):
                 callback.on_before_optimizer_step(trainer, pl_module, optimizer)
         if not self._inventory.is_current(trainer.optimizers):
             self._select(trainer)
-        std = self._std_now(trainer, is_scaled=is_still_scaled(trainer.scaler, [optimizer]))
+        std = self._std_now(trainer, is_scaled=is_still_scaled(trainer.scaler, [optimizer], usually=False))
         stepping = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
         for index, gradient in zip(self._indices, self._inventory.gradients(self._indices), strict=True):
             tensor = self._inventory.tensors[index]
@@ -115,7 +119,7 @@ class GradientNoise(Callback):
                     self._inventory.names[index],
                     self._inventory.spread(index, gradient).number,
                 )
-                noisy = noise.add_noise(gradient, std, noise.generator(tensor.device, self._seed, *labels))
+                noisy = noise.add_noise(gradient, std, noise.generator(tensor.device, *self._labels, *labels))
                 self._has_added = True
                 if noisy is not gradient:
                     tensor.grad = noisy
@@ -134,8 +138,10 @@ class GradientNoise(Callback):
         self._unhook()
 
     def __getstate__(self) -> dict[str, Any]:
-        live = ("_inventory", "_ranks", "log", "log_dict")
-        return {k: v for k, v in vars(self).items() if k not in live} | {"_handles": [], "_sources": {}}
+        """The options as plain values, and no part in the run."""
+        state = {k: v for k, v in vars(self).items() if k not in ("_inventory", "_ranks", "log", "log_dict")}
+        patterns = {key: tuple(map(as_plain, state[key])) for key in ("_include", "_exclude")}
+        return state | patterns | {"_handles": [], "_sources": {}}
 
     def _select(self, trainer: "Trainer") -> Matches:
         self._inventory = inventory = Inventory(trained_model(trainer), trainer.optimizers)
@@ -171,7 +177,7 @@ class GradientNoise(Callback):
                 self._ranks.rank // self._ranks.per_batch,
             )
             self._sources[name] = noise.generator(
-                gradient.device, self._seed, name, *place, sharding.spread_of(gradient).number
+                gradient.device, *self._labels, name, *place, sharding.spread_of(gradient).number
             )
         # Each rank's gradient is later divided by the number of ranks, and this noise with it.
         std = self._std_now(trainer, is_scaled=True) * self._ranks.batches

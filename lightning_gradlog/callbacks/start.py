@@ -1,6 +1,7 @@
 """Starting a session for a Trainer: its folder, its interval and its loggers."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from inspect import signature
 from typing import TYPE_CHECKING, Any, cast
@@ -30,9 +31,10 @@ def open_session(
 ) -> Session:
     """Call this on all ranks: even reading `trainer.log_dir` is a collective."""
     trainer = counter.trainer
-    folder = options.dirpath or files.join(
-        files.normalize(trainer.log_dir or trainer.default_root_dir), "gradlog"
-    )
+    root = trainer.log_dir or trainer.default_root_dir
+    if "MLFlowLogger" in (base.__name__ for base in type(trainer.logger).__mro__):
+        root = trainer.default_root_dir  # MLflow takes each folder in its store for an experiment.
+    folder = options.dirpath or files.join(files.normalize(root), "gradlog")
     loop = Loop(
         model=trained_model(trainer),
         optimizers=lambda: trainer.optimizers,
@@ -47,6 +49,7 @@ def open_session(
         is_clipped=bool(trainer.gradient_clip_val),
         batch=lambda: counter.batch,
         replay=partial(_loss_again, counter) if counter.is_automatic and trainer.world_size == 1 else None,
+        identity=_identity(trainer),
         on_statistics=_sender(trainer, options) if log_to_logger else None,
     )
     return Session(
@@ -66,6 +69,20 @@ def _loss_again(counter: StepCounter) -> Tensor:
     with patch.object(module, "log", lambda *_, **__: None):
         output: Any = counter.trainer.strategy.training_step(*arguments)
     return cast(Tensor, output["loss"] if isinstance(output, Mapping) else output)
+
+
+def _identity(trainer: "Trainer") -> dict[str, str]:
+    """Runs of W&B and MLflow share a folder, so the log says which is whose."""
+    identity: dict[str, str] = {}
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        kinds, own = {base.__name__ for base in type(logger).__mro__}, cast(Any, logger)
+        with suppress(Exception):  # Their servers may be out of reach.
+            if "WandbLogger" in kinds:
+                identity |= {"wandb_run_id": own.experiment.id, "wandb_run_name": own.experiment.name or ""}
+            elif "MLFlowLogger" in kinds:
+                identity["mlflow_run_id"] = own.run_id
+                identity["mlflow_run_name"] = own.experiment.get_run(own.run_id).info.run_name
+    return {key: str(value) for key, value in identity.items()}
 
 
 def _nearby(trainer: "Trainer") -> list[str]:

@@ -1,5 +1,6 @@
 """Running the rules, and turning their answers into one finding per cause."""
 
+import pickle
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any, cast
@@ -114,7 +115,8 @@ class Diagnosis:
             | {"losses": rules[NonFinite].losses.state()}
             for rules in self._rules
         ]
-        return deepcopy({"rules": rules, "told": self._told, "spoiled_at": self._spoiled_at})
+        state = {"rules": rules, "told": self._told, "spoiled_at": self._spoiled_at}
+        return cast(dict[str, Any], pickle.loads(pickle.dumps(state)))  # A deep copy, and many times as fast.
 
     def _new_rules(self, saved: Mapping[str, Any]) -> dict[type[Rule], Rule]:
         losses = LossHistory(saved.get("losses", {}))

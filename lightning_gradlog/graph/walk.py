@@ -42,7 +42,7 @@ def operation_of(function: Any, *, with_saved: bool = False) -> Operation:
     try:
         (result,) = function._input_metadata
         shape = tuple(result.shape)
-    except (ValueError, RuntimeError):  # It has several results, or a nested one.
+    except (ValueError, RuntimeError, AttributeError):  # It has several results, or torch does not tell.
         shape = None
     return Operation(operation_name(function), shape, tuple(_saved_by(function)) if with_saved else ())
 

@@ -124,7 +124,9 @@ class Inventory:
             optimizer, group = next(iter(self.homes[index].items()), (None, None))
             head, dot, _ = entry.name.removeprefix(prefix).partition(".")
             is_known = (
-                is_trainable and status[index] not in ("no_grad", "unmonitored") and math.isfinite(size)
+                is_trainable
+                and status[index] not in ("no_grad", "overflow", "unmonitored")
+                and math.isfinite(size)
             )
             records.append(
                 {

@@ -64,7 +64,9 @@ def walk(model: nn.Module) -> tuple[list[NamedParameter], list[NamedModule]]:
     modules: dict[int, NamedModule] = {}
 
     def visit(module: nn.Module, name: str, raw: str, holder: NamedModule | None) -> None:
-        children = [(key, child) for key, child in module._modules.items() if child is not None]
+        # The public way leaves out a child's second name.
+        given = module._modules.items() if hasattr(module, "_modules") else module.named_children()
+        children = [(key, child) for key, child in given if child is not None]
         wrapped = [(key, child) for key, child in children if _is_wrapped(module, key)]
         if wrapped:
             key, child = wrapped[0]

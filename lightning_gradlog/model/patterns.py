@@ -43,6 +43,14 @@ def parse_patterns(option: str, given: object, *, required: bool = False) -> tup
     return patterns
 
 
+def as_plain(pattern: Pattern) -> str:
+    """A text that selects the same, for a pickle."""
+    if isinstance(pattern, re.Pattern):
+        flags = "".join(letter for letter in "aimsx" if pattern.flags & getattr(re, letter.upper()))
+        return f"re:(?{flags}){pattern.pattern}" if flags else f"re:{pattern.pattern}"
+    return describe(pattern)
+
+
 def describe(pattern: Pattern) -> str:
     if isinstance(pattern, re.Pattern):
         return f"re:{pattern.pattern}"
@@ -56,6 +64,7 @@ class Matches:
     parameters: list[NamedParameter]
     modules: list[NamedModule]
     idle: list[str]
+    includes_any: bool
 
 
 def select(
@@ -83,17 +92,19 @@ def select(
                 idle.append(_why_idle(pattern, parameters, modules, with_modules))
     kept = [entry for entry in parameters if entry in chosen and entry not in excluded]
     if not with_modules:
-        return Matches(kept, [], idle)
+        return Matches(kept, [], idle, bool(chosen))
     owners = {holder for entry in kept for holder in entry.holders}
     chosen |= {owner for owner in owners if with_inner or chosen.isdisjoint(owner.ancestors())}
     hooked = [entry for entry in modules if entry in chosen and entry not in excluded]
-    return Matches(kept, [entry for entry in hooked if not isinstance(entry.module, _NEVER_CALLED)], idle)
+    return Matches(
+        kept, [entry for entry in hooked if not isinstance(entry.module, _NEVER_CALLED)], idle, bool(chosen)
+    )
 
 
 def require_any(matches: Matches, include: Sequence[Pattern], exclude: Sequence[Pattern]) -> None:
     if matches.parameters or matches.modules:
         return
-    if not exclude or len(matches.idle) >= len(include):
+    if not (exclude and matches.includes_any):
         raise ValueError(" ".join(matches.idle) or "The patterns select only containers, which never run.")
     raise ValueError(
         f"`exclude` ({listed(map(describe, exclude))}) removes all that `include` "

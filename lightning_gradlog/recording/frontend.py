@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from multiprocessing.util import Finalize
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import pandas as pd
 
@@ -18,6 +18,35 @@ P = ParamSpec("P")
 D = TypeVar("D", bound="FrontEnd")
 
 
+def with_session(method: Callable[Concatenate[D, Session, P], None]) -> Callable[Concatenate[D, P], None]:
+    """For a method that needs an open session: passes it in, and keeps our faults from the training.
+
+    With several ranks an error is left to end the job, since one rank dropping out would hang the others.
+    """
+
+    @wraps(method)
+    def guarded(self: D, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        if self._session is None:
+            return
+        try:
+            self._depth += 1
+            method(self, self._session, *args, **kwargs)
+            if self._owes_flush and self._depth == 1 and self._session:
+                self._owes_flush = False
+                self._session.flush(workbook=True)
+        except (NonFiniteError, Warning):
+            raise
+        except Exception as error:
+            if not self._is_alone:
+                raise
+            self._abandon(repr(error))
+            warn(f"Gradient logging has stopped, and training goes on without it. The cause: {error!r}")
+        finally:
+            self._depth -= 1
+
+    return untraced(guarded)
+
+
 class FrontEnd:
     """The base of the monitor and the recorder: the owner of a session, which outlives it."""
 
@@ -25,6 +54,8 @@ class FrontEnd:
     _writer = Writer()
     _finalizer: Finalize | None = None
     _is_alone = True
+    _depth = 0  # Of calls into the session. A signal handler runs on top of them.
+    _owes_flush = False
 
     @property
     def run(self) -> Run:
@@ -38,13 +69,21 @@ class FrontEnd:
 
     def flush(self) -> None:
         """Write all files now, the workbook included."""
-        if self._session:
-            self._session.flush(workbook=True)
+        if self._depth:
+            self._owes_flush = True
+        elif self._session:
+            self._flush()
+        else:
+            self._writer.write_last_workbook()
+
+    @with_session
+    def _flush(self, session: Session) -> None:
+        session.flush(workbook=True)
 
     def _begin(self, session: Session) -> None:
         self._session, self._writer, self._is_alone = session, session.writer, session.ranks.size == 1
         # Unlike atexit, this also runs when a worker process ends, where Lightning calls no hook.
-        self._finalizer = Finalize(None, self._end_at_exit, exitpriority=0)
+        self._finalizer = Finalize(None, self._at_exit, exitpriority=0)
 
     def _end(self, *, failed: bool, stopped_by: str | None = None) -> None:
         session, self._session = self._session, None
@@ -53,6 +92,8 @@ class FrontEnd:
             self._finalizer = None
         if session:
             session.close(failed=failed, stopped_by=stopped_by)
+            if self._writer.owes_workbook:
+                Finalize(None, self._writer.write_last_workbook, exitpriority=0)
 
     def _finish(self) -> None:
         try:
@@ -76,34 +117,9 @@ class FrontEnd:
         with suppress(Exception):
             self._end(failed=True, stopped_by=stopped_by)
 
+    def _at_exit(self) -> None:
+        self._end_at_exit()
+        self._writer.write_last_workbook()
+
     def _end_at_exit(self) -> None:
         self._abandon()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has the options, and no part in the run."""
-        return {key: value for key, value in vars(self).items() if key not in self._LIVE}
-
-    _LIVE: tuple[str, ...] = ("_session", "_writer", "_finalizer")
-
-
-def with_session(method: Callable[Concatenate[D, Session, P], None]) -> Callable[Concatenate[D, P], None]:
-    """For a method that needs an open session: passes it in, and keeps our faults from the training.
-
-    With several ranks an error is left to end the job, since one rank dropping out would hang the others.
-    """
-
-    @wraps(method)
-    def guarded(self: D, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        if self._session is None:
-            return
-        try:
-            method(self, self._session, *args, **kwargs)
-        except (NonFiniteError, Warning):
-            raise
-        except Exception as error:
-            if not self._is_alone:
-                raise
-            self._abandon(repr(error))
-            warn(f"Gradient logging has stopped, and training goes on without it. The cause: {error!r}")
-
-    return untraced(guarded)

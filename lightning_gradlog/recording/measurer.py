@@ -94,7 +94,9 @@ class Measurer:
         if is_due or self._options.guard:
             had_backward = True
             if not (reading and reading.serves(optimizer)):
-                is_scaled = is_still_scaled(self._loop.scaler, self._loop.stepping(optimizer))
+                is_scaled = is_still_scaled(
+                    self._loop.scaler, self._loop.stepping(optimizer), usually=not self._loop.is_manual
+                )
                 reading = self.read_gradients(wants_rows, is_scaled=is_scaled)
                 had_backward = self._had_backward or self._loop.is_plain
             step = new = Step(
@@ -119,7 +121,8 @@ class Measurer:
 
     def close(self) -> None:
         self._reading = None
-        self.tell(lambda signal: signal.close())
+        for signal in self.signals:
+            signal.close()
         self.start_window()
 
     @property
@@ -135,7 +138,9 @@ class Measurer:
 
     def _refresh_selection(self) -> None:
         if not self.selection.inventory.is_current(self._loop.optimizers()):
+            earlier = self.status
             self._select()
+            self.status.continue_from(earlier)
             self.schedule.set_optimizers(len(self.selection.by_optimizer))
 
     def _were_gradients_dropped(self) -> bool:

@@ -95,6 +95,10 @@ class Session:
             self._measurer.before_forward()
         return step
 
+    def pass_over_step(self, optimizer: int) -> None:
+        """The user has caught a `NonFiniteError` and goes on. That step has rows, and keeps its number."""
+        self._schedule.advance(optimizer)
+
     def after_step(self) -> None:
         step, self._awaiting_update = self._awaiting_update, None
         if step:
@@ -125,7 +129,7 @@ class Session:
         trouble = None if step.is_empty else self._diagnosis.observe(step.optimizer, step.observation())
         if trouble and self._options.on_nonfinite == "raise":
             self._diagnosis.news()
-            self.flush(workbook=True)
+            self.flush()
             raise NonFiniteError(trouble)
 
     # What the loop logs
@@ -208,7 +212,7 @@ class Session:
         given = {"every_n_steps": self._loop.every_n_steps, "world_size": self.ranks.size}
         return Metadata(
             state="running",
-            settings=self._options.as_json() | given,
+            settings=self._options.as_json() | given | self._loop.identity,
             versions=_versions(),
             findings=self._diagnosis.findings(finished=finished),
             ignored=self._diagnosis.findings(finished=finished, ignored=True),

@@ -1,7 +1,5 @@
 """A session's way out to files. A writer is handed rows and snapshots, and calls nothing back."""
 
-import os
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +10,6 @@ import torch
 
 from ..notices import counted, say, warn
 from ..options import Options
-from ..report.workbook.write import write_workbook
 from ..schema import ROWS, Rows, Table
 from ..step.parts import TensorPart, assemble
 from ..storage import files
@@ -22,13 +19,14 @@ from ..storage.contents import LogContents
 from ..storage.files import Location
 from ..storage.log import LogFiles
 from ..storage.metadata import Metadata
+from ..storage.resume import rescue_folders
 from ..tensors.ranks import Ranks
+from .workbook import Workbook
 
-# The workbook may cost this much: so many seconds, plus this share of the run's time.
-_WORKBOOK_SECONDS, _WORKBOOK_SHARE = 2.0, 0.01
-# After a failure that took long, such as a time-out, wait this many times as long.
-_PATIENCE = 20
+# After a failure that took this long, such as a time-out, wait so many times as long.
+_SLOW_FAILURE_SECONDS, _PATIENCE = 2, 20
 _EARLY_FLUSH_BYTES = 8 << 20
+_MOST_WAITING_TENSOR_BYTES = 256 << 20
 
 
 class Start(NamedTuple):
@@ -47,6 +45,8 @@ class Start(NamedTuple):
 
 class Writer:
     """The writer of every rank but 0, which does nothing."""
+
+    owes_workbook = False
 
     @property
     def is_full(self) -> bool:
@@ -72,7 +72,7 @@ class Writer:
         """Write a step's whole tensors at once."""
 
     def flush(self, metadata: Metadata, *, workbook: bool | None = None) -> None:
-        """Write the tables and the JSON file. By default the workbook is written if its budget allows."""
+        """Write the tables and the JSON file. By default the workbook follows if its budget allows."""
 
     def contents(self, metadata: Metadata | None = None) -> LogContents:
         """Everything logged so far, by default with the last metadata that was written."""
@@ -83,7 +83,10 @@ class Writer:
         return {}
 
     def close(self, state: str, metadata: Metadata | None) -> None:
-        """Write everything, if need be somewhere else."""
+        """Write everything, if need be somewhere else. After a failure, a large workbook is left over."""
+
+    def write_last_workbook(self) -> None:
+        """If `close` has left it over."""
 
 
 def open_writer(
@@ -124,10 +127,12 @@ class FileWriter(Writer):
                 f"Cannot write the gradient log in {folder}: {_cause(error)}. "
                 "Give a writable folder as `dirpath`."
             ) from error
-        self._opened = time.monotonic()
-        self._workbook_seconds = self._retry_at = 0.0
+        self._retry_at = 0.0
         self._has_warned = self._has_told_of_mending = self._is_blocked = False
-        self._workbook: str | None = None
+        self._workbook = Workbook(self._log, options.stats)
+        self._rescued_workbook: str | None = None
+        self._waiting_tensors: dict[int, Sequence[TensorPart]] = {}
+        self._dropped_tensor_files = 0
 
     @property
     def is_full(self) -> bool:
@@ -139,7 +144,7 @@ class FileWriter(Writer):
 
     @property
     def paths(self) -> str:
-        workbook = self._workbook or self.location.path(".xlsx")
+        workbook = self._rescued_workbook or self.location.path(".xlsx")
         rows = self.location.path(ROWS.suffix)
         if not self._options.excel:
             return rows
@@ -148,6 +153,7 @@ class FileWriter(Writer):
     def add(self, step: int, epoch: int, rows: Sequence[Rows]) -> None:
         for each in rows:
             self._log.add(step, epoch, each)
+        self._complain(_attempt(self._workbook.collect))
         if rows and self._at_once and not files.is_remote(self.location.folder):
             self._complain(self._write_tables())
 
@@ -155,24 +161,24 @@ class FileWriter(Writer):
         self._log.add_between_steps(step, epoch, scalars)
 
     def save_tensors(self, step: int, parts: Sequence[TensorPart]) -> None:
-        def save() -> None:
-            with files.replacing(self.location.tensor_path(step)) as file:
-                torch.save(assemble(parts), file)
-
-        self._complain(_attempt(save))
+        self._waiting_tensors[step] = parts
+        self._complain(self._write_tensors())
+        while len(self._waiting_tensors) > 1 and _bytes(self._waiting_tensors) > _MOST_WAITING_TENSOR_BYTES:
+            del self._waiting_tensors[min(self._waiting_tensors)]
+            self._dropped_tensor_files += 1
 
     def flush(self, metadata: Metadata, *, workbook: bool | None = None) -> None:
         self._metadata = metadata
         start = time.monotonic()
         if start < self._retry_at and workbook is None:
             return
-        if workbook is None:
-            workbook = self._workbook_seconds < _WORKBOOK_SECONDS + _WORKBOOK_SHARE * (start - self._opened)
         error = self._write_log()
-        if error and (spent := time.monotonic() - start) > 1:
+        if error and (spent := time.monotonic() - start) > _SLOW_FAILURE_SECONDS:
             self._retry_at = time.monotonic() + _PATIENCE * spent
         elif workbook and self._options.excel:
             error = self._write_workbook(self.location.path(".xlsx")) or error
+        elif workbook is None and self._options.excel:
+            error = _attempt(partial(self._workbook.refresh, metadata)) or error
         self._complain(error)
 
     def contents(self, metadata: Metadata | None = None) -> LogContents:
@@ -184,14 +190,29 @@ class FileWriter(Writer):
     def close(self, state: str, metadata: Metadata | None) -> None:
         self._metadata = replace(metadata or self._metadata, state=state)
         try:
+            self._workbook.stop_helper()
             if error := self._write_log():
                 self._rescue(error, self._rescue_log)
-            if self._options.excel and (error := self._write_workbook(self.location.path(".xlsx"))):
-                self._rescue(error, self._rescue_workbook)
+            self.owes_workbook = self._options.excel
+            # The user's own checkpoint is yet to come, and a scheduler will not wait long for it.
+            if state == "finished" or self._workbook.is_quick(self._metadata):
+                self._write_last_workbook()
             if self._log.dropped_rows:
                 warn(f"{counted(self._log.dropped_rows, 'row')} could not be kept, and the log lacks them.")
+            if lost := self._dropped_tensor_files + len(self._waiting_tensors):
+                warn(f"The saved tensors of {counted(lost, 'step')} could not be written, and are lost.")
         finally:
+            self._waiting_tensors = {}
             self._log.close()
+
+    def write_last_workbook(self) -> None:
+        if self.owes_workbook and not self._log.is_taken_over:  # A resumed run writes its own.
+            self._write_last_workbook()
+
+    def _write_last_workbook(self) -> None:
+        is_owed, self.owes_workbook = self.owes_workbook, False
+        if is_owed and (error := self._write_workbook(self.location.path(".xlsx"))):
+            self._rescue(error, self._rescue_workbook)
 
     def _write_tables(self) -> Exception | None:
         errors = [_attempt(partial(self._write_table, table)) for table in self._log.tables]
@@ -206,23 +227,25 @@ class FileWriter(Writer):
             self._has_told_of_mending = True
             warn(news)
 
+    def _write_tensors(self) -> Exception | None:
+        def write() -> None:
+            for step, parts in list(self._waiting_tensors.items()):
+                with files.replacing(self.location.tensor_path(step)) as file:
+                    torch.save(assemble(parts), file)
+                del self._waiting_tensors[step]
+
+        return _attempt(write)
+
     def _write_log(self) -> Exception | None:
-        if error := _attempt(self._log.keep_claim):
+        if error := _attempt(partial(self._log.keep_claim, self._metadata)):
             return error
-        error = self._write_tables()
-        return _attempt(lambda: self._log.write_metadata(self._metadata)) or error
+        errors = self._write_tables(), self._write_tensors()
+        missing = self._dropped_tensor_files + len(self._waiting_tensors)
+        self._metadata = replace(self._metadata, dropped_tensor_files=missing)
+        return _attempt(partial(self._log.write_metadata, self._metadata)) or errors[0] or errors[1]
 
     def _write_workbook(self, path: str) -> Exception | None:
-        def write() -> None:
-            contents = self._log.thinned_contents(self._metadata, len(self._options.stats))
-            with files.replacing(path) as file:
-                write_workbook(contents, file, self._options.stats)
-            self._workbook = path
-
-        start = time.monotonic()
-        error = _attempt(write)
-        self._workbook_seconds += time.monotonic() - start
-        return error
+        return _attempt(partial(self._workbook.write, self._metadata, path))
 
     def _complain(self, error: Exception | None) -> None:
         if error and not self._has_warned:
@@ -235,10 +258,9 @@ class FileWriter(Writer):
 
     def _rescue(self, error: Exception, write: Callable[[str, str], str]) -> None:
         home = self.location
-        folders: list[Callable[[], str]] = [lambda: home.folder, os.getcwd, tempfile.gettempdir]
-        for folder in folders:
+        for folder in (home.folder, *rescue_folders()):
             try:
-                path = write(folder(), f"{home.stem}-rescued")
+                path = write(folder, f"{home.stem}-rescued")
             except Exception:
                 continue
             warn(f"Could not finish writing the gradient log ({_cause(error)}). See {path} instead.")
@@ -249,8 +271,9 @@ class FileWriter(Writer):
         )
 
     def _rescue_log(self, folder: str, name: str) -> str:
-        self._log.move(folder, name)
-        if error := self._write_log():
+        self._log.move(folder, name, self._metadata)
+        # A local copy is whole by now, but a remote one is yet to be uploaded.
+        if (error := self._write_log()) and files.is_remote(folder):
             raise error
         return self.location.path(ROWS.suffix)
 
@@ -259,7 +282,14 @@ class FileWriter(Writer):
         path = files.join(folder, next(f"{stem}.xlsx" for stem in stems(name) if f"{stem}.xlsx" not in taken))
         if error := self._write_workbook(path):
             raise error
+        self._rescued_workbook = path
         return path
+
+
+def _bytes(tensors: Mapping[int, Sequence[TensorPart]]) -> int:
+    return sum(
+        part.tensor.numel() * part.tensor.element_size() for parts in tensors.values() for part in parts
+    )
 
 
 def _attempt(action: Callable[[], object]) -> Exception | None:

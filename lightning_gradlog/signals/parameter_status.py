@@ -18,9 +18,21 @@ class ParameterStatus(Signal):
         super().__init__(options, loop)
         self._selection = selection
         self._table = moments.empty(len(selection.inventory.tensors))
+        self._measured: set[int] = set()
+        self._overflowed: set[int] = set()
         self._unreached: set[int] = set()
         self._sampled: set[int] = set()
         self._update_ratios: dict[str, float] = {}
+
+    def continue_from(self, earlier: "ParameterStatus") -> None:
+        """Keep what is known of the parameters that were there before the model or an optimizer changed."""
+        for old in earlier._measured:
+            if (
+                new := self._selection.inventory.index_of(earlier._selection.inventory.tensors[old])
+            ) is not None:
+                self._table[new] = earlier._table[old]
+                self._measured.add(new)
+        self._update_ratios = earlier._update_ratios
 
     def before_update(self, step: Step) -> None:
         if step.selection is not self._selection or self._is_superfluous(step):
@@ -32,8 +44,11 @@ class ParameterStatus(Signal):
         ]
 
         def finish() -> None:
-            if not (step.gradients.skipped or step.is_empty or self._is_superfluous(step)):
+            if step.gradients.skipped:
+                self._overflowed.update(step.part.indices)
+            elif not (step.is_empty or self._is_superfluous(step)):
                 self._table[step.part.indices] = step.reading.result.table[step.part.rows]
+                self._measured.update(step.part.indices)
                 self._unreached = self._unreached.difference(others).union(unreached)
                 if step.is_recorded:
                     self._sampled.add(step.optimizer)
@@ -46,9 +61,10 @@ class ParameterStatus(Signal):
         )
 
     def records(self) -> list[dict[str, Any]]:
-        known = self._unreached.union(self._selection.indices)
+        known = self._unreached | self._measured
         status = [
-            s if i in known else "unmonitored" for i, s in enumerate(moments.status(self._table).tolist())
+            s if i in known else "overflow" if i in self._overflowed else "unmonitored"
+            for i, s in enumerate(moments.status(self._table).tolist())
         ]
         records = self._selection.inventory.records(status, moments.rms(self._table))
         for record in records if self._update_ratios else ():

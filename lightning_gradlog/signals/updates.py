@@ -10,7 +10,7 @@ from ..model.inventory import Inventory
 from ..step.parts import parameter_parts
 from ..step.signal import Signal
 from ..step.step import Step
-from ..tensors import moments, sharding
+from ..tensors import foreach, moments, sharding
 
 
 class Updates(Signal):
@@ -62,15 +62,14 @@ class _WeightCopy:
                 if weight is not None
             ]
             if self._copies:
-                torch._foreach_copy_(sharding.local_parts(self._copies), self._weights())
+                foreach.copy_(sharding.local_parts(self._copies), self._weights())
 
     def changes(self) -> list[Tensor]:
         """The weights as they are now, less the copy. This uses the copy up."""
         copies, self._copies = self._copies, []
         with torch.no_grad():
             if parts := sharding.local_parts(copies):
-                torch._foreach_neg_(parts)
-                torch._foreach_add_(parts, self._weights())
+                foreach.subtract_from_(parts, self._weights())
         return copies
 
     def _weights(self) -> list[Tensor]:

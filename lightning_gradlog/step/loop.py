@@ -1,7 +1,7 @@
 """What a front end tells of its training loop."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ class Loop:
         is_clipped: The loop clips the gradients.
         batch: The batch that is being trained on, if the loop tells.
         replay: Computes that batch's loss once more, if the loop can.
+        identity: What else the log should say of the run, such as its name in the user's logger.
         on_statistics: Is given each step's statistics, on rank 0.
     """
 
@@ -44,6 +45,7 @@ class Loop:
     is_clipped: bool = False
     batch: Callable[[], object] = lambda: None
     replay: Callable[[], torch.Tensor] | None = None
+    identity: dict[str, str] = field(default_factory=dict)
     on_statistics: Callable[[int, Statistics], None] | None = None
 
     def stepping(self, optimizer: int) -> Sequence[Optimizer]:

@@ -85,13 +85,12 @@ class Signal:
         """Give up after an error, or pass it on if this signal is not optional."""
         if self.purpose is None or isinstance(error, Warning):
             raise error
-        self.has_failed = True
-        self.close()
-        if self.loop.ranks.rank == 0:
+        had_failed, self.has_failed = self.has_failed, True
+        if self.loop.ranks.rank == 0 and not had_failed:
             warn(f"The rules can no longer see {self.purpose}. The log goes on. The cause: {error!r:.300}")
 
     def sparing(self, finish: Callable[[], None]) -> Callable[[], None]:
-        """A function for `when_ready` whose errors go to `fail`."""
+        """A function for `when_ready`, or for a hook, whose errors go to `fail`."""
 
         def spared() -> None:
             try:

@@ -7,15 +7,18 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import BinaryIO
+from zlib import crc32
 
 import pandas as pd
 
-from ..notices import LogError, counted
-from ..schema import Table, frame_lines
+from ..notices import LogError, counted, warn
+from ..schema import ROWS, Table, frame_lines
 from . import files
+from .known_rows import KnownRows
 from .tables import TableSource
 
 MAX_UNWRITTEN_BYTES = 64 << 20
+_MOST_IN_A_CHECKPOINT = 16 << 20
 
 
 class AppendFile:
@@ -36,6 +39,7 @@ class AppendFile:
         self._ending: bytes
         self._interrupted: bool
         self._lines: int
+        self._crc: int
         self._adopt()
 
     @property
@@ -62,8 +66,9 @@ class AppendFile:
                 file.write(data)
             self._lines += data.count(b"\n")
             # One statement, so that Ctrl-C cannot leave these lines both written and waiting.
-            self.size, self._ending, self._unwritten, self.unwritten_bytes, self._interrupted = (
+            self.size, self._crc, self._ending, self._unwritten, self.unwritten_bytes, self._interrupted = (
                 self.size + len(data),
+                crc32(data, self._crc),
                 _ending(data),
                 deque(),
                 0,
@@ -71,17 +76,32 @@ class AppendFile:
             )
         return news
 
+    def copy_to(self, path: str) -> None:
+        """Write all that can be recovered of this file, and the waiting lines, to another."""
+        self._recover(path, b"".join(self._unwritten))
+
     def move(self, path: str) -> None:
-        """Go on in another file, which starts as a copy of all that can be recovered of this one."""
-        self._recover(path)
+        """Go on in a file that `copy_to` has written."""
+        self._lines += sum(block.count(b"\n") for block in self._unwritten)
+        self._unwritten, self.unwritten_bytes = deque(), 0
         self._go_on_in(path)
+
+    def known(self) -> KnownRows:
+        """For a checkpoint. A signal handler may ask for it in the middle of a flush."""
+        waiting = b"".join(self._unwritten) if self.unwritten_bytes <= _MOST_IN_A_CHECKPOINT else b""
+        return KnownRows(size=self.size, crc=self._crc, waiting=waiting.decode())
 
     def source(self) -> TableSource:
         """Every line, written or not."""
         unwritten = b"".join(self._unwritten)
-        if not os.path.isfile(self.path):
-            return TableSource(self.table, None, unwritten=unwritten)
-        return TableSource(self.table, self.path, self.size if self._interrupted else None, unwritten)
+        if os.path.isfile(self.path):
+            return TableSource(self.table, self.path, self.size if self._interrupted else None, unwritten)
+        if held := self._held_if_sound():
+            held.seek(len(self.table.header))
+            unwritten = held.read(self.size - len(self.table.header)) + unwritten
+        elif self.table is ROWS and self._lines > 1:
+            warn(f"{self.path} is gone, and with it {counted(self._lines - 1, 'row')} of this log.")
+        return TableSource(self.table, None, unwritten=unwritten)
 
     def close(self) -> None:
         if self._held:
@@ -90,7 +110,9 @@ class AppendFile:
 
     def _adopt(self) -> None:
         with open(self.path, "rb") as file:
-            self._lines = sum(block.count(b"\n") for block in iter(lambda: file.read(1 << 20), b""))
+            self._lines = self._crc = 0
+            while block := file.read(1 << 20):
+                self._lines, self._crc = self._lines + block.count(b"\n"), crc32(block, self._crc)
             self.size = file.tell()
             file.seek(max(0, self.size - (1 << 16)))
             self._ending = _ending(file.read())
@@ -140,20 +162,19 @@ class AppendFile:
         self.dropped += missing
         return missing
 
-    def _recover(self, target: str) -> None:
+    def _recover(self, target: str, more: bytes = b"") -> None:
         with files.replacing(target) as copy:
             if held := self._held_if_sound():
                 held.seek(0)
                 shutil.copyfileobj(held, copy)
-                copy.truncate(self.size)
-                return
-            try:
-                size = self.size if self._interrupted else None
-                TableSource(self.table, self.path, size).consume(
-                    lambda rows: write_table(copy, self.table, rows)
-                )
-            except (LogError, FileNotFoundError, IsADirectoryError, NotADirectoryError):
-                write_table(copy, self.table, [])
+                copy.truncate(copy.seek(self.size))
+            else:
+                source = TableSource(self.table, self.path, self.size if self._interrupted else None)
+                try:
+                    source.consume(lambda rows: write_table(copy, self.table, rows))
+                except (LogError, FileNotFoundError, IsADirectoryError, NotADirectoryError):
+                    write_table(copy, self.table, [])
+            copy.write(more)
 
     def _held_if_sound(self) -> BinaryIO | None:
         with suppress(OSError):  # On a network drive, the handle of a deleted file goes stale.
@@ -162,11 +183,10 @@ class AppendFile:
         return None
 
 
-def write_table(file: BinaryIO, table: Table, chunks: Iterable[pd.DataFrame]) -> None:
-    """Fill a file from its start."""
-    file.seek(0)
-    file.truncate()
-    file.write(table.header)
+def write_table(file: BinaryIO, table: Table, chunks: Iterable[pd.DataFrame], start: int = 0) -> None:
+    """Fill a file from its start, or after the bytes that it has up to `start`."""
+    file.truncate(file.seek(start))
+    file.write(b"" if start else table.header)
     for chunk in chunks:
         file.write("".join(frame_lines(table, chunk)).encode())
 

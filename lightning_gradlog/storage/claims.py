@@ -5,13 +5,20 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from inspect import signature
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from ..schema import FORMAT_VERSION, ROWS, TABLES
 from . import files
 from .files import Location
-from .metadata import peek_metadata
+from .metadata import peek_writer
+
+# A soft lock, which newer versions of filelock fall back to, would be left behind by a kill.
+_LOCK_OPTIONS: dict[str, Any] = {"thread_local": False}
+if "fallback_to_soft" in signature(FileLock.__init__).parameters:
+    _LOCK_OPTIONS["fallback_to_soft"] = False
 
 
 def stems(name: str) -> Iterator[str]:
@@ -33,10 +40,10 @@ class Claim:
     @classmethod
     def new(cls, folder: str, name: str, writer: str) -> "Claim":
         """The first of the `stems` that no file in the folder has."""
-        taken = set(files.names_in(folder))
+        taken = {name.casefold() for name in files.names_in(folder)}  # As Windows and macOS compare them.
         suffixes = [*(table.suffix for table in TABLES), ".json", ".xlsx", ".tensors", ROWS.superseded_suffix]
         for stem in stems(name):
-            if not any(stem + suffix in taken for suffix in suffixes):
+            if not any((stem + suffix).casefold() in taken for suffix in suffixes):
                 claim = cls(Location(folder, stem))
                 if claim._create_meta(writer):
                     claim._take_lock()
@@ -50,7 +57,14 @@ class Claim:
         return claim if claim._take_lock() else None
 
     def is_lost(self, writer: str) -> bool:
-        return peek_metadata(self.location.path(".json")).writer not in (None, writer)
+        return peek_writer(self.location) not in (None, writer)
+
+    def give_up(self) -> None:
+        """Remove what has been written under a new claim."""
+        self.release()
+        for suffix in (*(table.suffix for table in TABLES), ".json"):
+            with suppress(OSError):
+                files.remove(self.location.path(suffix))
 
     def release(self) -> None:
         if lock := self._lock:
@@ -76,13 +90,15 @@ class Claim:
         except OSError:  # Older s3fs has another error for the same refusal.
             if self.is_lost(writer):
                 return False
+            if not files.is_remote(self.location.folder):  # On a full disk, an empty file is left.
+                self.give_up()
             raise
         return True
 
     def _take_lock(self) -> bool:
         if files.is_remote(self.location.folder):
             return True
-        lock = FileLock(os.path.join(self.location.folder, f".{self.location.stem}.lock"), thread_local=False)
+        lock = FileLock(os.path.join(self.location.folder, f".{self.location.stem}.lock"), **_LOCK_OPTIONS)
         try:
             lock.acquire(timeout=0)
         except Timeout:

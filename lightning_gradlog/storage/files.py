@@ -3,16 +3,20 @@
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, cast
+from urllib.request import url2pathname
 
 from fsspec.core import url_to_fs
 
 # Here an upload appears whole or not at all, and a rename would only be a second copy.
 _OBJECT_STORES = {"s3", "gs", "gcs", "abfs", "az", "memory"}
+_PAUSES = (0.01, 0.03, 0.1, 0.3, 0.5)
+_held_long: set[Path] = set()
 
 
 def is_remote(path: str) -> bool:
@@ -21,7 +25,9 @@ def is_remote(path: str) -> bool:
 
 def normalize(path: "str | os.PathLike[str]") -> str:
     """An absolute local path, or a URL. pathlib would collapse a URL's double slash."""
-    text = os.fspath(path).removeprefix("file://")
+    text = os.fspath(path)
+    if text.startswith("file://"):
+        text = url2pathname(text.removeprefix("file://"))
     return text.rstrip("/") if is_remote(text) else os.path.abspath(os.path.expanduser(text))
 
 
@@ -107,7 +113,33 @@ def upload(local: str, url: str) -> None:
     else:
         fs.makedirs(inner.rpartition("/")[0], exist_ok=True)
         fs.put_file(local, f"{inner}.tmp")
-        fs.mv(f"{inner}.tmp", inner)
+        _rename_over(fs, f"{inner}.tmp", inner)
+
+
+def _rename_over(fs: Any, draft: str, target: str) -> None:
+    """WebHDFS and SMB do not rename onto a file that exists, and the first does not even say so."""
+    with suppress(OSError):
+        fs.mv(draft, target)
+    fs.invalidate_cache()
+    if fs.exists(draft):
+        if fs.exists(target):
+            fs.rm_file(target)
+        fs.mv(draft, target)
+        fs.invalidate_cache()
+        if fs.exists(draft):
+            raise OSError(f"{draft} could not be renamed to {target}")
+
+
+def _replace(draft: Path, target: Path) -> None:
+    """A virus scanner holds a fresh file for a moment. One that Excel holds is waited for only once."""
+    for pause in () if target in _held_long else _PAUSES:
+        try:
+            return os.replace(draft, target)
+        except PermissionError:
+            time.sleep(pause)
+    _held_long.add(target)
+    os.replace(draft, target)
+    return _held_long.discard(target)
 
 
 @contextmanager
@@ -115,7 +147,7 @@ def replacing(path: str) -> Iterator[BinaryIO]:
     """Write a file that takes the place of `path` at the end of the block, or not at all."""
     if is_remote(path):
         with tempfile.TemporaryDirectory() as scratch:
-            with open(os.path.join(scratch, "draft"), "wb") as file:
+            with open(os.path.join(scratch, "draft"), "w+b") as file:
                 yield file
             upload(file.name, path)
         return
@@ -124,9 +156,9 @@ def replacing(path: str) -> Iterator[BinaryIO]:
     # A log has one writer, so a fixed name is safe, and a draft left by a kill is reused.
     draft = target.with_name(f".{target.name}.tmp")
     try:
-        with open(draft, "wb") as file:
+        with open(draft, "w+b") as file:
             yield file
-        os.replace(draft, target)
+        _replace(draft, target)
     finally:
         with suppress(OSError):
             draft.unlink()

@@ -13,9 +13,10 @@ from .appending import AppendFile
 from .claims import Claim
 from .contents import LogContents
 from .files import Location
+from .known_rows import KnownRows
 from .metadata import Metadata, Segment, write_metadata
 from .mirror import Mirror
-from .thinning import read_thinned
+from .tables import TableSource
 
 
 class LogFiles:
@@ -46,6 +47,7 @@ class LogFiles:
         self._started = time.time()
         self._last_step: int = state.get("last_step", -1)
         self._dropped_before: int = state.get("dropped_rows", 0)
+        self._known: Mapping[str, KnownRows] = state.get("known", {})
         before = state["scalars"] if state.get("scalars_step") == step else []
         self._scalars_step, self._scalars = step, set(before)
         self._lineage: list[Segment] = [*state.get("lineage", []), resume.new_segment(step, before)]
@@ -81,6 +83,28 @@ class LogFiles:
         return self._claim.location
 
     @property
+    def local_location(self) -> Location:
+        """Where the tables are on this machine: the log itself, or the mirror of a remote one."""
+        return (
+            Location(self._mirror.folder, "log")
+            if self._mirror and files.is_remote(self.location.folder)
+            else self.location
+        )
+
+    @property
+    def is_taken_over(self) -> bool:
+        return self._claim.is_lost(self._writer)
+
+    @property
+    def size(self) -> int:
+        """The bytes of the rows and the scalars."""
+        return sum(
+            file.size + file.unwritten_bytes
+            for table, file in self._files.items()
+            if table in (ROWS, SCALARS)
+        )
+
+    @property
     def unwritten_bytes(self) -> int:
         return sum(file.unwritten_bytes for file in self._files.values())
 
@@ -101,11 +125,11 @@ class LogFiles:
         self.add(step, epoch, Records(SCALARS, new))
         self._scalars.update(scalars)
 
-    def keep_claim(self) -> None:
+    def keep_claim(self, metadata: Metadata) -> None:
         """If another run has resumed this log where there are no locks, leave it to that run."""
-        if self._claim.is_lost(self._writer):
+        if self.is_taken_over:
             taken = self.location.path(ROWS.suffix)
-            self.move(self.location.folder, self._name)
+            self.move(self.location.folder, self._name, metadata)
             warn(
                 f"Another run has taken over {taken}. This one goes on in {self.location.path(ROWS.suffix)}."
             )
@@ -119,17 +143,23 @@ class LogFiles:
         return news
 
     def write_metadata(self, metadata: Metadata) -> None:
-        write_metadata(self.location, self._completed(metadata))
+        write_metadata(self.location, self.completed(metadata))
 
-    def move(self, folder: str, name: str) -> None:
-        """Go on at a new location, with all rows so far. What is at the old one stays."""
-        claim = Claim.new(folder, name, self._writer)
-        old = self.location
+    def move(self, folder: str, name: str, metadata: Metadata) -> None:
+        """Go on at a new location, with all rows so far. If that fails, nothing is left there."""
+        old, claim = self.location, Claim.new(folder, name, self._writer)
+        local = {} if files.is_remote(folder) else self._files
+        try:
+            for table, file in local.items():
+                file.copy_to(claim.location.path(table.suffix))
+            write_metadata(claim.location, self.completed(metadata))
+        except BaseException:
+            claim.give_up()
+            raise
         self._claim.release()
         self._claim = claim
-        if not files.is_remote(folder):
-            for table, file in self._files.items():
-                file.move(self.location.path(table.suffix))
+        for table, file in local.items():
+            file.move(self.location.path(table.suffix))
         with suppress(Exception):  # The rows matter more, and the old folder may be out of reach.
             for step in old.tensor_steps():
                 files.copy(old.tensor_path(step), self.location.tensor_path(step))
@@ -137,15 +167,10 @@ class LogFiles:
     def contents(self, metadata: Metadata) -> LogContents:
         """Everything logged so far, written or not."""
         tables = {table: file.source().read() for table, file in self._files.items()}
-        return LogContents(tables, self._completed(metadata), self.location)
+        return LogContents(tables, self.completed(metadata), self.location)
 
-    def thinned_contents(self, metadata: Metadata, sheets_per_kind: int) -> LogContents:
-        """As much as a workbook should hold."""
-        keep = [finding.first_step for finding in metadata.findings]
-        sources = self._files[ROWS].source(), self._files[SCALARS].source()
-        rows, scalars, steps_logged = read_thinned(*sources, sheets_per_kind, keep)
-        tables = {ROWS: rows, SCALARS: scalars}
-        return LogContents(tables, self._completed(metadata), self.location, steps_logged)
+    def source(self, table: Table) -> TableSource:
+        return self._files[table].source()
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint needs in order to continue this log. Builtins only."""
@@ -157,6 +182,7 @@ class LogFiles:
             "scalars_step": self._scalars_step,
             "scalars": sorted(self._scalars),
             "dropped_rows": self.dropped_rows,
+            "known": {table.suffix: file.known() for table, file in self._files.items()},
         }
 
     def close(self) -> None:
@@ -168,7 +194,8 @@ class LogFiles:
     def _writer(self) -> str:
         return self._lineage[-1]["id"]
 
-    def _completed(self, metadata: Metadata) -> Metadata:
+    def completed(self, metadata: Metadata) -> Metadata:
+        """With what only the files know."""
         return replace(
             metadata,
             gradlog_format=FORMAT_VERSION,
@@ -181,7 +208,7 @@ class LogFiles:
         )
 
     def _working_path(self, table: Table) -> str:
-        return (Location(self._mirror.folder, "log") if self._mirror else self.location).path(table.suffix)
+        return self.local_location.path(table.suffix)
 
     def _find_old(self, state: Mapping[str, Any], folders: list[str]) -> tuple[Location, Metadata] | None:
         saved = Location(state["folder"], state["stem"])
@@ -213,6 +240,7 @@ class LogFiles:
                         old,
                         metadata,
                         self._lineage,
+                        self._known.get(table.suffix),
                         drafts.enter_context(files.replacing(self._working_path(table))),
                         self.location,
                     )

@@ -1,6 +1,7 @@
 """A log's JSON file."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -41,6 +42,7 @@ class Metadata:
     selected: int | None = None
     parameters: Sequence[dict[str, Any]] = ()
     dropped_rows: int = 0
+    dropped_tensor_files: int = 0
     lineage: Sequence[Segment] = ()
     last_lines: Mapping[str, str] = field(default_factory=dict)
 
@@ -73,7 +75,7 @@ def _dicts(keys: Sequence[str], records: Any) -> list[Any]:
 _READERS: dict[str, Callable[[Any], Any]] = {
     **{"gradlog_format": int, "writer": str, "started": float, "updated": float, "state": str},
     **{"settings": dict, "versions": dict, "dropped_rows": int, "last_lines": dict},
-    **{"stopped_by": str, "selected": int},
+    **{"stopped_by": str, "selected": int, "dropped_tensor_files": int},
     "findings": partial(_tuples, Finding),
     "ignored": partial(_tuples, Finding),
     "checks": partial(_tuples, Check),
@@ -107,6 +109,16 @@ def peek_metadata(path: str) -> Metadata:
         return _load(path)
     except (OSError, *_DAMAGE):
         return Metadata()
+
+
+def peek_writer(location: Location) -> str | None:
+    """Only the file's start is read, since this is asked at every flush."""
+    try:
+        with files.open_binary(location.path(".json")) as file:
+            match = re.match(rb'\{"gradlog_format": \d+, "writer": "(\w+)"', file.read(100))
+    except OSError:
+        return None
+    return match[1].decode() if match else None
 
 
 def write_metadata(location: Location, metadata: Metadata) -> None:

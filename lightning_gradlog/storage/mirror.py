@@ -7,7 +7,7 @@ commits whatever it has when the file is closed, also after a failure, and other
 import os
 import shutil
 import tempfile
-import weakref
+from multiprocessing.util import Finalize
 
 from . import files
 
@@ -21,7 +21,8 @@ class Mirror:
     def __init__(self) -> None:
         self.folder = tempfile.mkdtemp(prefix="gradlog-")
         self._published: dict[str, int] = {}
-        weakref.finalize(self, _remove, self.folder, os.getpid())
+        # At exit this comes after the last workbook, and it does not run in a forked data loader.
+        Finalize(self, shutil.rmtree, (self.folder, True), exitpriority=-1)
 
     def publish(self, local: str, url: str) -> None:
         size, published = os.path.getsize(local), self._published.get(url, 0)
@@ -42,8 +43,3 @@ class Mirror:
 def _size(url: str) -> int | None:
     fs, inner = files.filesystem(url)
     return int(fs.size(inner)) if fs.exists(inner) else None
-
-
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # Not from a forked data loader.
-        shutil.rmtree(folder, ignore_errors=True)

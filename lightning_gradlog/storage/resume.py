@@ -10,6 +10,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import BinaryIO
 
 import numpy as np
@@ -20,34 +21,55 @@ from ..schema import ROWS, SCALARS, Table, frame_lines, side_suffixes
 from . import files, reader
 from .appending import keep_copy, write_table
 from .files import Location
-from .metadata import Metadata, Segment, read_metadata
-from .tables import TableSource, concat
+from .known_rows import KnownRows, carry_known
+from .metadata import Metadata, Segment, peek_metadata, read_metadata
+from .tables import NotAsWritten, TableSource, concat
 
 
 def new_segment(start: int, before: Sequence[str] = ()) -> Segment:
     return Segment(id=uuid.uuid4().hex[:12], start=start, before=list(before))
 
 
-def find_log(saved: Location, root: str, folders: Iterable[str]) -> tuple[Location, Metadata] | None:
-    """The log that a checkpoint belongs to: where the checkpoint says, or moved to one of `folders`."""
-    for folder in dict.fromkeys([saved.folder, *folders]):
+def find_log(saved: Location, root: str, folders: Sequence[str]) -> tuple[Location, Metadata] | None:
+    """The log that a checkpoint belongs to: where it says, moved to one of `folders`, or rescued since."""
+    homes = dict.fromkeys([saved.folder, *folders])
+    found: list[tuple[Location, Metadata]] = []
+    for folder in dict.fromkeys([*homes, *rescue_folders()]):
         try:
             names = files.names_in(folder)
         except Exception:  # The folder of an old checkpoint may be on a store that is out of reach.
             continue
-        rescued = [
-            name[:-4] for name in names if name.startswith(f"{saved.stem}-rescued") and name[-4:] == ".csv"
-        ]
-        for stem in (*rescued, saved.stem):
-            if stem + ROWS.suffix in names and not (stem + ROWS.suffix).endswith(side_suffixes()):
-                metadata = read_metadata(location := Location(folder, stem))
-                if metadata.lineage[0]["id"] == root if metadata.lineage else location == saved:
-                    return location, metadata
-    return None
+        tables = [name for name in names if name.endswith(ROWS.suffix) and not name.endswith(side_suffixes())]
+        for stem in (name.removesuffix(ROWS.suffix) for name in tables):
+            location = Location(folder, stem)
+            if stem.startswith(f"{saved.stem}-rescued"):
+                metadata = peek_metadata(location.path(".json"))
+            elif stem == saved.stem and folder in homes and not any(each.stem == stem for each, _ in found):
+                metadata = read_metadata(location)
+            else:
+                continue
+            if metadata.lineage[0]["id"] == root if metadata.lineage else location == saved:
+                found.append((location, metadata))
+    return max(found, key=lambda log: log[1].updated or 0, default=None)
+
+
+def rescue_folders() -> list[str]:
+    """Where a log goes if its own folder cannot be written."""
+    folders = []
+    for folder in (os.getcwd, tempfile.gettempdir):
+        with suppress(OSError):  # The first may be gone, and the second needs room on the disk.
+            folders.append(folder())
+    return folders
 
 
 def carry_table(
-    table: Table, old: Location, metadata: Metadata, lineage: list[Segment], kept: BinaryIO, new: Location
+    table: Table,
+    old: Location,
+    metadata: Metadata,
+    lineage: list[Segment],
+    known: KnownRows | None,
+    kept: BinaryIO,
+    new: Location,
 ) -> int:
     """Write the rows of `lineage` to the draft `kept`, and set the rest aside at `new`.
 
@@ -77,7 +99,19 @@ def carry_table(
         yield restored
 
     with tempfile.TemporaryFile() as aside:
-        source.consume(lambda chunks: write_table(kept, table, sort_out(chunks, aside)))
+        try:
+            is_same_branch = _agree_up_to_the_resume(written_by, lineage)
+            if not (
+                known
+                and is_same_branch
+                and (carried := carry_known(source, known, lineage[-1]["start"], kept))
+            ):
+                raise NotAsWritten
+            last_step = carried.last_step
+            write_table(kept, table, sort_out(carried.rest.chunks(), aside), carried.size)
+        except NotAsWritten:
+            last_step = -1
+            source.consume(lambda chunks: write_table(kept, table, sort_out(chunks, aside)))
         if old == new and source.path and _was_edited(source.path, table):
             keep_copy(source.path)
         _set_aside(table, aside, old.path(suffix), new.path(suffix))
@@ -99,6 +133,13 @@ def carry_tensors(old: Location, new: Location, metadata: Metadata, lineage: lis
             folder, name = files.split(old.tensor_path(step))
             files.copy(old.tensor_path(step), files.join(folder, f"superseded-{segment}", name))
             files.remove(old.tensor_path(step))
+
+
+def _agree_up_to_the_resume(written_by: Sequence[Segment], lineage: Sequence[Segment]) -> bool:
+    step = lineage[-1]["start"]
+    return [s["id"] for s in written_by if s["start"] < step] == [
+        s["id"] for s in lineage if s["start"] < step
+    ]
 
 
 def _segments(table: Table, rows: pd.DataFrame, lineage: Sequence[Segment]) -> NDArray[np.object_]:

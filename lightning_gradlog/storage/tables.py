@@ -13,7 +13,7 @@ import pandas as pd
 from ..notices import warn
 from ..schema import KINDS, ROWS, STATS, STATUSES, Table, unescape_name
 from . import files
-from .resaved.parse import parse_resaved
+from .resaved.parse import check_lines, parse_resaved
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ _LONGEST_LINE = 1 << 16
 _DAMAGED_NAME = re.compile(r"^$|^\s|\s$|[?\ufffd]")
 
 
-class _NotAsWritten(Exception):
+class NotAsWritten(Exception):
     """The file has been through another program."""
 
 
@@ -33,6 +33,8 @@ class TableSource:
     Attributes:
         size: How many bytes of the file its writer knows to be whole, if the writer is asking.
         last_line: The last line known to have been written in full, without its line break.
+        start: Where in the file the first line that is wanted begins.
+        on_block: Is told the bytes of each block that has been read.
     """
 
     table: Table
@@ -40,6 +42,8 @@ class TableSource:
     size: int | None = None
     unwritten: bytes = b""
     last_line: str | None = None
+    start: int = 0
+    on_block: Callable[[int], object] = lambda size: None
 
     def read(self) -> pd.DataFrame:
         return self.consume(lambda chunks: concat(self.table, chunks))
@@ -47,22 +51,45 @@ class TableSource:
     def consume(self, use: Callable[[Iterable[pd.DataFrame]], T]) -> T:
         """Pass the rows to `use` in chunks. If the file proves to be re-saved, `use` starts again."""
         try:
-            return use(self._chunks())
-        except _NotAsWritten:
+            return use(self.chunks())
+        except NotAsWritten:
             assert self.path is not None
             with files.open_binary(self.path) as file:
                 saved = parse_resaved(file, self.table, self.path)
-            return use([saved, *TableSource(self.table, None, unwritten=self.unwritten)._chunks()])
+            return use([saved, *TableSource(self.table, None, unwritten=self.unwritten).chunks()])
 
-    def _chunks(self) -> Iterator[pd.DataFrame]:
+    def chunks(self) -> Iterator[pd.DataFrame]:
         with files.open_binary(self.path) if self.path else io.BytesIO(self.table.header) as file:
             if file.read(len(self.table.header)) != self.table.header:
-                raise _NotAsWritten
+                raise NotAsWritten
             end, tail = self._whole_lines(file)
-            file.seek(len(self.table.header))
-            yield from (_parse(self.table, block) for block in _blocks(file, end - len(self.table.header)))
+            start = file.seek(max(self.start, len(self.table.header)))
+            zeroed = b"\0" in tail
+            for block in _blocks(file, end - start):
+                self.on_block(len(block))
+                lines = _without_zeroed_lines(block)
+                zeroed |= lines is not block
+                try:
+                    yield _parse(self.table, lines)
+                except NotAsWritten:
+                    self._raise_if_damaged(file, start, block)
+                    raise
+                start += len(block)
+        if zeroed:
+            warn(
+                f"{self.path} has NUL bytes in place of some rows, as a power cut leaves. Those rows are "
+                "left out."
+            )
+            tail = _without_zeroed_lines(tail)
         if tail or self.unwritten:
             yield _parse(self.table, tail + self.unwritten)
+
+    def _raise_if_damaged(self, file: BinaryIO, start: int, block: bytes) -> None:
+        """Report a damaged line from its block alone. Checking every line of the file takes far longer."""
+        if self.path and start + len(block) > _BLOCK_BYTES // 2:
+            file.seek(0)
+            before = sum(part.count(b"\n") for part in _blocks(file, start))
+            check_lines(self.table.header + block, self.table, self.path, before - 1)
 
     def _whole_lines(self, file: BinaryIO) -> tuple[int, bytes]:
         """Where the last line break ends, and the line after it unless that may be torn."""
@@ -71,8 +98,10 @@ class TableSource:
         start = max(0, size - _LONGEST_LINE)
         file.seek(start)
         tail = file.read(size - start).rpartition(b"\n")[2]
+        if b"\0" in tail:
+            return size - len(tail), b"\0"
         if b"\r" in tail:
-            raise _NotAsWritten
+            raise NotAsWritten
         whole = False
         if self.table is ROWS:
             # The last cell is a count, so a 0 there is all of it; `no_grad` rows end in empty cells.
@@ -103,13 +132,20 @@ def _blocks(file: BinaryIO, size: int) -> Iterator[bytes]:
     while size > 0 and (block := file.read(min(size, _BLOCK_BYTES))):
         block += b"" if block.endswith(b"\n") else file.readline()
         size -= len(block)
-        # We write a small e. A capital one is a spreadsheet's, which may have rounded a count.
-        if b"E" in block and b"E+" in block:
-            raise _NotAsWritten
         yield block
 
 
+def _without_zeroed_lines(lines: bytes) -> bytes:
+    """What follows the zeros may have lost its first digits, so it goes too."""
+    if b"\0" not in lines:
+        return lines
+    return b"".join(line for line in lines.splitlines(keepends=True) if b"\0" not in line)
+
+
 def _parse(table: Table, lines: bytes) -> pd.DataFrame:
+    # We write a small e. A capital one is a spreadsheet's, which may have rounded a count.
+    if b"E" in lines and b"E+" in lines:
+        raise NotAsWritten
     texts = table.of_type(str)
     # Other tables have all 17 digits, and the last may be lost in the number parser of older pandas.
     exact = [] if table is ROWS else table.of_type("float64")
@@ -123,13 +159,13 @@ def _parse(table: Table, lines: bytes) -> pd.DataFrame:
             low_memory=False,  # Or pandas would miss some lines with too many cells.
         )
         if not _has_sound_labels(table, chunk) or (table is ROWS and not _has_sound_rows(chunk)):
-            raise _NotAsWritten
+            raise NotAsWritten
         return chunk.assign(
             **{column: _unescaped(chunk[column]) for column in texts},
             **{column: chunk[column].to_numpy().astype(np.float64) for column in exact},
         )
     except (ValueError, OverflowError) as error:
-        raise _NotAsWritten from error
+        raise NotAsWritten from error
 
 
 def _has_sound_labels(table: Table, chunk: pd.DataFrame) -> bool:

@@ -8,7 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..schema import Floats, Integers
+from ..schema import ROWS, SCALARS, Floats, Integers
+from .contents import LogContents
+from .files import Location
+from .metadata import Metadata
 from .tables import TableSource, concat
 
 MAX_CELLS = 1_000_000
@@ -26,7 +29,16 @@ class _Outline(NamedTuple):
         return sum(map(len, self.series))
 
 
-def read_thinned(
+def thinned_contents(
+    rows: TableSource, scalars: TableSource, metadata: Metadata, location: Location, sheets_per_kind: int
+) -> LogContents:
+    """As much of a log as a workbook should hold."""
+    keep = [finding.first_step for finding in metadata.findings]
+    *frames, steps_logged = _read_thinned(rows, scalars, sheets_per_kind, keep)
+    return LogContents({ROWS: frames[0], SCALARS: frames[1]}, metadata, location, steps_logged)
+
+
+def _read_thinned(
     rows: TableSource, scalars: TableSource, sheets_per_kind: int, keep: Collection[int]
 ) -> tuple[pd.DataFrame, pd.DataFrame, int | None]:
     """Both tables, cut to about `MAX_CELLS` data cells, and the number of steps logged if any were cut.

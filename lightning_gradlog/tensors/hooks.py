@@ -9,7 +9,6 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._python_dispatch import _disable_current_modes
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -157,5 +156,7 @@ def is_recording_graph() -> bool:
 @contextmanager
 def hidden_from_autograd() -> Iterator[None]:
     """Hide our arithmetic from autograd, and from selective checkpointing, which counts operations."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
     with torch.no_grad(), _disable_current_modes():
         yield

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import foreach
 from .moments import ABS_SUM, MAX, NEG_MIN, NONFINITE, SQUARES, SUM, ZEROS
 
 COLUMNS = (SUM, SQUARES, ABS_SUM, MAX, NEG_MIN, ZEROS, NONFINITE)
@@ -130,7 +131,7 @@ class _Workspace:
             self._rows.as_strided(piece.shape, _contiguous_strides(piece.shape), row * width)
             for row, piece in enumerate(pieces)
         ]
-        torch._foreach_copy_(slots, pieces)
+        foreach.copy_(slots, pieces)
         return self._rows.as_strided((len(pieces), width), (width, 1))
 
 

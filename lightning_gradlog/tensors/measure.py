@@ -4,14 +4,16 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
+from importlib.util import find_spec
 from types import ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..notices import warn
 from ..schema import Floats
-from . import kernel_torch, moments
+from . import foreach, kernel_torch, moments
 from .moments import COUNT, EXTREMES, NONFINITE, SEEN, SQUARES, SUM, ZEROS
 
 # Below this, a norm taken in float32 may have lost squares to underflow.
@@ -159,9 +161,20 @@ def moments_of(tensors: Sequence[Tensor | None]) -> Floats:
 
 @cache
 def _fused_kernel() -> ModuleType | None:
+    """The numba kernel, once it has given a right answer. Its compiler and cache can fail in many ways."""
     try:
+        if find_spec("numba") is None:
+            return None
         from . import kernel_numba
-    except ImportError:
+
+        sample = torch.arange(9, dtype=torch.float32, device="cpu")
+        if kernel_numba.reduce([sample], norms_only=False)[0, 0, SQUARES] != sum(n * n for n in range(9)):
+            raise ArithmeticError("its test gave a wrong sum")
+    except Exception as error:
+        warn(
+            "The numba kernel cannot be used, so torch alone measures, which is slower. The cause: "
+            f"{error!r:.200}"
+        )
         return None
     return kernel_numba
 
@@ -199,16 +212,16 @@ def _stored_values(tensor: Tensor) -> tuple[Tensor, int]:
 
 def _start_norms(result: Measurement, group: dict[int, Tensor]) -> None:
     if next(iter(group.values())).is_cuda:
-        norms = torch._foreach_norm(list(group.values()), 2, dtype=torch.float64)
-        result.defer(list(group), [SQUARES], torch.stack(norms).square_())
+        norms = foreach.norms(list(group.values()), torch.float64)
+        result.defer(list(group), [SQUARES], norms.square_())
         return
     # Elsewhere a wider dtype would copy each tensor whole, so `_recheck` looks again at doubtful norms.
     result._rough |= group
     if large := {row: tensor.view(-1) for row, tensor in group.items() if _suits_blas(tensor)}:
         result.defer(list(large), [SQUARES], _as_float64(torch.stack([t.dot(t) for t in large.values()])))
     if small := {row: tensor for row, tensor in group.items() if row not in large}:
-        norms = torch._foreach_norm(list(small.values()), 2)
-        result.defer(list(small), [SQUARES], _as_float64(torch.stack(norms)).square_())
+        norms = foreach.norms(list(small.values()))
+        result.defer(list(small), [SQUARES], _as_float64(norms).square_())
 
 
 def _suits_blas(tensor: Tensor) -> bool:

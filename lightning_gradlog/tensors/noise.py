@@ -2,11 +2,11 @@
 
 import hashlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from . import sharding
 
@@ -32,8 +32,15 @@ def add_noise(gradient: Any, std: Tensor | float, source: torch.Generator) -> Te
 
 def on_the_way_back(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """The same output, with `change` applied to the gradient of each tensor in it."""
-    detour: Any = _Detour.apply
-    return tree_map_only(Tensor, lambda t: detour(t, change) if t.requires_grad else t, output)
+
+    def reroute(tensor: Tensor) -> Any:
+        return cast(Any, _Detour).apply(tensor, change) if tensor.requires_grad else tensor
+
+    try:  # Only torch's own, private walk knows the containers that libraries have registered with it.
+        from torch.utils._pytree import tree_map_only
+    except ImportError:
+        return apply_to_collection(output, Tensor, reroute)
+    return tree_map_only(Tensor, reroute, output)
 
 
 class _Detour(torch.autograd.Function):

@@ -2,16 +2,34 @@
 
 from collections.abc import Callable, Iterable
 from typing import Any, cast
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..notices import warn
 
-def is_still_scaled(scaler: Any, optimizers: Iterable[Optimizer]) -> bool:
-    """Whether the scaler has yet to unscale these optimizers' gradients. It has no public way to tell."""
-    states = scaler._per_optimizer_states if scaler is not None and scaler.is_enabled() else {}
-    return all(id(each) not in states or states[id(each)]["stage"].name == "READY" for each in optimizers)
+_warned_of: WeakSet[Any] = WeakSet()
+
+
+def is_still_scaled(scaler: Any, optimizers: Iterable[Optimizer], *, usually: bool) -> bool:
+    """Whether the scaler has yet to unscale these optimizers' gradients. It has no public way to tell.
+
+    `usually` is the answer in an ordinary step, which is taken if its private state has moved.
+    """
+    try:
+        states = scaler._per_optimizer_states if scaler is not None and scaler.is_enabled() else {}
+        return all(id(each) not in states or states[id(each)]["stage"].name == "READY" for each in optimizers)
+    except (AttributeError, KeyError) as error:
+        if scaler not in _warned_of:
+            _warned_of.add(scaler)
+            taken = "still scaled" if usually else "unscaled"
+            warn(
+                f"This gradient scaler does not tell if it has unscaled, so gradients are taken as {taken}: "
+                f"{error!r}"
+            )
+        return usually
 
 
 def loss_scale(scaler: Any, device: Callable[[], torch.device]) -> Tensor | None:

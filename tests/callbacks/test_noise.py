@@ -129,3 +129,14 @@ def test_a_std_of_zero_changes_nothing():
 def test_a_wrong_option_fails_in_the_constructor(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         GradientNoise(**options)
+
+
+def test_two_callbacks_with_one_seed_add_independent_noise_and_the_first_adds_its_own():
+    def noise_of(*callbacks):
+        fit(module := field(), batches(1), *callbacks)
+        return module.net.noisy.detach()
+
+    alone = noise_of(GradientNoise("noisy", 1))
+    second = noise_of(GradientNoise("noisy", 1), GradientNoise("noisy", 1)) - alone
+    assert second.std().item() == pytest.approx(1, rel=0.02)
+    assert abs((alone * second).mean()) < 0.02

@@ -1,5 +1,7 @@
 """Parameters that are frozen, unused, late, tied or otherwise awkward."""
 
+import warnings
+
 import pytest
 import torch
 from lightning.pytorch.callbacks import BaseFinetuning
@@ -7,7 +9,7 @@ from torch import nn
 
 from lightning_gradlog import GradlogWarning
 from tests.reference import assert_rows, plain_loop, singly
-from tests.training import Module, batches, fit, mlp, monitor, seeded
+from tests.training import At, Module, batches, fit, mlp, monitor, scaled, seeded
 
 
 class Awkward(nn.Module):
@@ -136,3 +138,25 @@ def test_one_idle_pattern_among_several_is_a_warning():
     with pytest.warns(GradlogWarning, match="No parameter matches 'fc3'"):
         run = fit(Module(), batches(1), monitor(["fc1.bias", "fc3"]))
     assert run.frame["name"].tolist() == ["net.fc1.bias"]
+
+
+def statuses(run):
+    return dict(zip(run.parameters["name"], run.parameters["status"], strict=True))
+
+
+def test_without_the_guard_a_new_group_does_not_make_the_others_look_unreached():
+    def add_group(trainer):
+        trainer.optimizers[0].add_param_group({"params": trainer.lightning_module.net.fc1.parameters()})
+
+    module = Module(optimizer=lambda net: torch.optim.SGD(net.fc2.parameters(), 0.1))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        run = fit(module, batches(4), monitor(guard=False, every_n_steps=50), At(2, add_group))
+    assert set(statuses(run).values()) == {"ok"}
+
+
+def test_without_the_guard_a_sole_sample_that_overflowed_is_called_so():
+    run = fit(
+        Module(), batches(3), monitor(guard=False, every_n_steps=50), plugins=scaled(init_scale=2.0**30)
+    )
+    assert set(statuses(run).values()) == {"overflow"}

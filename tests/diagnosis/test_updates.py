@@ -176,7 +176,11 @@ def test_an_optimizer_inside_backward_is_reported_and_no_other_conclusion_is_dra
             parameter.register_post_accumulate_grad_hook(step)
         return adam()(net)
 
-    assert_only(findings(learner(optimizer=in_backward), 70), "unobserved", "net", "between steps 0 and 2")
+    net = Net()
+    net.unused = nn.Linear(1, 1)
+    assert_only(
+        findings(learner(net, optimizer=in_backward), 70), "unobserved", "net.head", "between steps 0 and 2"
+    )
 
 
 def test_an_averaged_copy_that_is_in_no_optimizer_is_only_a_note():

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrizations, prune
 from lightning_gradlog import globs
 from lightning_gradlog.model.names import walk
 from lightning_gradlog.model.patterns import parse_patterns, require_any, select
+from tests.training import Module, batches, fit, monitor
 
 
 def block():
@@ -148,3 +149,13 @@ def test_a_plain_pattern_matches_whole_segments_from_the_start_or_else_anywhere(
 def test_a_leading_star_crosses_any_number_of_dots(names, tail):
     below_the_top = [n for n in names if any(n[i : i + len(tail)] == tail for i in range(1, len(n)))]
     assert globs.select("*." + ".".join(tail), map(".".join, names)) == list(map(".".join, below_the_top))
+
+
+def test_an_exclude_that_removes_everything_is_blamed_and_not_a_typo_beside_it():
+    with pytest.raises(ValueError, match=r"`exclude` .* removes all"):
+        fit(Module(), batches(1), monitor("fc1", exclude=["fc1", "typo"]))
+
+
+def test_a_repeat_that_is_too_large_is_refused_in_words():
+    with pytest.raises(ValueError, match="not a valid regular expression"):
+        parse_patterns("include", "re:a{99999999999}")

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from lightning_gradlog import GradientRecorder, GradlogWarning, read, watch
-from lightning_gradlog.recording import writer
+from lightning_gradlog.recording import workbook
 from lightning_gradlog.storage import appending, thinning
 from tests.reference import assert_rows, plain_loop, singly
 from tests.training import At, Gan, Module, batches, fit, mlp, monitor
@@ -198,8 +198,8 @@ def test_ctrl_c_right_after_a_write_does_not_write_the_rows_twice(monkeypatch):
 
 
 def test_once_the_workbook_has_spent_its_budget_only_flush_and_the_end_write_it(monkeypatch):
-    monkeypatch.setattr(writer, "_WORKBOOK_SECONDS", 1e-9)
-    monkeypatch.setattr(writer, "_WORKBOOK_SHARE", 0)
+    monkeypatch.setattr(workbook, "_SECONDS", 1e-9)
+    monkeypatch.setattr(workbook, "_SHARE", 0)
     sizes = []
 
     def look(_):

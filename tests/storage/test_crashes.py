@@ -40,7 +40,7 @@ fit(Module(), batches(9), monitor(excel=True), At(5, lambda _: os.kill(os.getpid
 
 
 def test_kills_at_random_moments_lose_no_flush_and_a_resume_mends_the_log():
-    assert "4 rounds passed" in finish(python("-m", "tests.storage.crashing", 4))
+    assert "12 rounds passed" in finish(python("-m", "tests.storage.crashing", 12))
 
 
 def test_jobs_that_start_together_in_one_folder_each_get_a_log():

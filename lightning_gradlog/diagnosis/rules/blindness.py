@@ -54,9 +54,9 @@ class Unobserved(Rule):
             self.report("warning", modules[0], movement.since, message, names)
 
     def explains(self, cause: Finding, symptom: Finding) -> bool:
-        """The tensors that can be seen are still judged."""
+        """If some gradients are seen to be applied, the other tensors are still judged."""
         is_about_others = symptom.name and set(symptom.subjects).isdisjoint(cause.subjects)
-        return super().explains(cause, symptom) and not is_about_others
+        return super().explains(cause, symptom) and not (is_about_others and any(self.state["applied"]))
 
     def observe_gap(self, gap: Gap) -> None:
         self.state["steps"] += bool(gap.moved)

@@ -99,4 +99,5 @@ class LossSpike(Rule):
 def _keep_largest(state: dict[str, Any], ratio: float, found: list[Any], most: int) -> None:
     ranked = [*zip(state["ratios"], state["found"], strict=True), (ratio, found)]
     ranked = sorted(ranked, key=lambda spike: -spike[0])[:most]
-    state["ratios"], state["found"] = ([spike[part] for spike in ranked] for part in (0, 1))
+    # In one go, as a signal handler may save a checkpoint at any moment.
+    state.update(ratios=[ratio for ratio, _ in ranked], found=[found for _, found in ranked])

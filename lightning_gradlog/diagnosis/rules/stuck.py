@@ -114,7 +114,9 @@ class StuckWeights(Rule):
             & is_still
             & (_expected_update(seen, movement) > 30 * movement.spacing)
         )
-        has_learned = self.state["has_learned"] | (probed & ~is_still & ~is_tiny & ~is_rounded)
+        has_learned = np.asarray(self.state["has_learned"], bool) | (
+            probed & ~is_still & ~is_tiny & ~is_rounded
+        )
         self.state["has_learned"] = has_learned
         is_warming_up = lr > 1.01 * earlier_lr
         conditions = {

@@ -22,7 +22,7 @@ _MEANINGS = {
     "overflow": "The loss scaler skipped the step, which is routine.",
     "no_grad": "Trainable, but backward never reached it.",
     "frozen": "requires_grad is False.",
-    "unmonitored": "Outside the patterns of this log.",
+    "unmonitored": "Outside the patterns of this log, or not measured yet.",
 }
 _FIGURES = ("numel", "optimizer", "group", "grad_rms", "update_ratio", "tensors", "trainable")
 

@@ -1,7 +1,7 @@
 """Recording what passes through modules, and through `watch`, during a sampled step."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -79,10 +79,11 @@ class ModuleHooks:
         self._handles: list[RemovableHandle | GradientHook] = []
         self.called: set[str] = set()
         self._module_names: set[str] = set()
-        self._holds_eager = self._in_training_forward = self._has_warned = self.in_backward = False
+        self._holds_eager = self._in_training_forward = self.in_backward = False
+        self._has_warned = self.has_failed = False
 
     def attach(self, modules: Sequence[NamedModule], *, eagerly: bool) -> None:
-        if self in _attached:
+        if self in _attached or self.has_failed:
             return
         _attached.append(self)
         self._module_names = {entry.name for entry in modules}
@@ -122,7 +123,8 @@ class ModuleHooks:
         self._record(name, tensor, "output", with_gradient=True)
 
     def _enter(self, *_: Any) -> None:
-        self._in_training_forward = hooks.is_recording_graph()
+        with self._sparing():
+            self._in_training_forward = hooks.is_recording_graph()
 
     def _leave(self, *_: Any) -> None:
         self._in_training_forward = False
@@ -137,7 +139,11 @@ class ModuleHooks:
         is_relu = isinstance(module, nn.ReLU | nn.ReLU6)
         self._record(entry.name, output, kind, with_gradient="output_grad" in self._kinds, is_relu=is_relu)
 
-    def _record(
+    def _record(self, name: str, value: object, kind: str | None, **how: bool) -> None:
+        with self._sparing():
+            self._take(name, value, kind, **how)
+
+    def _take(
         self,
         name: str,
         value: object,
@@ -165,6 +171,7 @@ class ModuleHooks:
     def _follow(self, key: Key, tensor: Tensor, doubtful: bool) -> None:
         self.calls.expect(key, tensor, doubtful)
 
+        @self._sparing()
         def receive(gradient: Tensor) -> None:
             if not self._is_in_step():
                 return
@@ -178,11 +185,26 @@ class ModuleHooks:
         hook = GradientHook(tensor, receive)
         self._handles.append(hook)
 
+    @contextmanager
+    def _sparing(self) -> Iterator[None]:
+        """These hooks run within the user's forward and backward, and rely on private names of torch."""
+        try:
+            yield
+        except (AttributeError, ImportError) as error:
+            if not self.has_failed:
+                self.has_failed = True
+                warn(
+                    "Inputs, outputs and watched tensors are not logged, as torch has changed: "
+                    f"{error!r:.200}"
+                )
+
     def _safely(self, key: Key, action: Callable[..., None], *arguments: Any) -> None:
         """A tensor that cannot be measured, such as one inside `vmap`, costs its row and nothing more."""
         try:
             with hooks.hidden_from_autograd():
                 action(key, *arguments)
+        except ImportError:
+            raise
         except Exception as error:
             self.calls.leave_out(key)
             if not self._has_warned:

@@ -52,7 +52,7 @@ class Activations(Signal):
 
     def before_update(self, step: Step) -> None:
         if step.is_due:
-            calls = self._hooks.calls
+            calls = Calls(self._is_saved) if self._hooks.has_failed else self._hooks.calls
             step.when_ready(lambda: self._finish(step, calls), *calls.close())
 
     def end_batch(self) -> None:
@@ -60,7 +60,7 @@ class Activations(Signal):
 
     def why_silent(self, samples: int) -> str | None:
         silent = [entry.name for entry in self._selection.modules if entry.name not in self._hooks.called]
-        if not silent:
+        if not silent or self._hooks.has_failed:
             return None
         return (
             f"{listed(silent)} did not run in {counted(samples, 'sampled step')}, so there are no "

@@ -75,13 +75,16 @@ class Forwards(Signal):
             self._wanted = step.optimizer, layers, control
 
     def _note(self, entry: NamedModule, *_: Any) -> None:
-        if self.loop.is_in_step() and not hooks.is_recomputing() and self._ran.get(entry) != "called":
-            how = "reentrant" if hooks.is_recording_graph() else "no_grad"
-            self._ran[entry] = "called" if torch.is_grad_enabled() else how
+        @self.sparing
+        def note() -> None:
+            if self.loop.is_in_step() and not hooks.is_recomputing() and self._ran.get(entry) != "called":
+                how = "reentrant" if hooks.is_recording_graph() else "no_grad"
+                self._ran[entry] = "called" if torch.is_grad_enabled() else how
+
+        note()
 
 
 def _may_hook(parameter: Named) -> bool:
     """Any hook within torch's encoder layer turns off its fused forward, which rounds differently."""
-    return not any(
-        isinstance(each.module, torch.nn.TransformerEncoderLayer) for each in parameter.ancestors()
-    )
+    kinds = (type(entry.module) for entry in parameter.ancestors())
+    return not any(issubclass(kind, torch.nn.TransformerEncoderLayer) for kind in kinds)

@@ -6,7 +6,7 @@ from contextlib import closing
 from itertools import islice
 from typing import BinaryIO, NamedTuple
 
-from ...notices import LogError, listed, warn
+from ...notices import DamagedLine, LogError, listed, warn
 from ...schema import KINDS, ROWS, STATS, STATUSES, Table
 from .dialect import START_BYTES, Dialect, keyword
 from .numbers import COMMA, NAME_ERROR, POINT, Notation, bare, last_digit, whole
@@ -36,13 +36,17 @@ class _Incomplete(LogError):
 class LineCleaner:
     """A reader that checks the lines below the header, and writes each again in the log's own form.
 
+    Args:
+        skipped: How many lines of the real file are missing below this one's header.
+
     Attributes:
         names: Each distinct name cell, with the number that stands for it in the cleaned lines.
         rounded: The rows whose `numel` has lost digits, with what its last digit is worth.
     """
 
-    def __init__(self, file: BinaryIO, table: Table, path: str, dialect: Dialect) -> None:
+    def __init__(self, file: BinaryIO, table: Table, path: str, dialect: Dialect, skipped: int = 0) -> None:
         self._file, self._table, self._path, self._dialect = file, table, path, dialect
+        self._skipped = skipped
         self._places = {column: dialect.header.index(column) for column in table.dtypes}
         self._notation = self._find_notation()
         self._floats = set(table.of_type("float64"))
@@ -64,7 +68,7 @@ class LineCleaner:
         with closing(self._records()) as records:
             for record in records:
                 if torn:
-                    raise LogError(f"{torn} {_MEND}")
+                    raise DamagedLine(f"{torn} {_MEND}")
                 if not record.is_terminated and (
                     self._is_short(record)
                     or (may_be_cut and self._goes_on(record.cells[-1]) and record.text != last_whole_line)
@@ -104,7 +108,7 @@ class LineCleaner:
                     line += more
                 is_empty = not line.strip(_BLANK + dialect.separator) or line.startswith("# ")
                 if number > dialect.header_line and not is_empty:
-                    yield _Record(number, line, dialect.cells(line))
+                    yield _Record(number + self._skipped, line, dialect.cells(line))
         finally:
             text.detach()
 
@@ -139,7 +143,9 @@ class LineCleaner:
     def _line(self, record: _Record) -> str:
         cells, width = record.cells, len(self._dialect.header)
         if any(map(str.strip, cells[width:])):
-            raise LogError(f"{self._where(record)} has {len(cells)} cells, and the header {width}. {_MEND}")
+            raise DamagedLine(
+                f"{self._where(record)} has {len(cells)} cells, and the header {width}. {_MEND}"
+            )
         cells = cells + [""] * (width - len(cells))
         row = {column: cells[place] for column, place in self._places.items()}
         self._check_complete(row, record)
@@ -205,7 +211,7 @@ class LineCleaner:
         return count
 
     def _bad_cell(self, column: str, cell: str, record: _Record, fault: str) -> LogError:
-        return LogError(f"{self._where(record)}: {column} is {cell[:40]!r}, {fault}")
+        return DamagedLine(f"{self._where(record)}: {column} is {cell[:40]!r}, {fault}")
 
     def _where(self, record: _Record) -> str:
         return f"{self._path}, line {record.line}"

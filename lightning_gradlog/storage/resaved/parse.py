@@ -4,13 +4,15 @@ Each line is checked and spelled again as the format has it, and pandas reads th
 numbers are, to the last bit, those that the file would give if nobody had touched it.
 """
 
+import io
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import pandas as pd
 
-from ...notices import LogError, listed, warn
+from ...notices import DamagedLine, LogError, listed, warn
 from ...schema import PARAMETER_KINDS, ROWS, SCALARS, Table
 from ..metadata import Metadata, peek_metadata
 from .dialect import START_BYTES, Dialect, sniff
@@ -55,6 +57,19 @@ def parse_resaved(file: BinaryIO, table: Table, path: str) -> pd.DataFrame:
     frame = frame.astype(dict.fromkeys(exact, "float64"))
     _restore_sizes(frame, cleaner.rounded, sizes, path)
     return frame if len(frame) else table.empty()
+
+
+def check_lines(part: bytes, table: Table, path: str, skipped: int) -> None:
+    """Raise `DamagedLine` if the header and some lines of a file are enough to tell that one is damaged."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            if dialect := sniff(part[:START_BYTES], table):
+                LineCleaner(io.BytesIO(part), table, path, dialect, skipped).clean(False, None)
+        except DamagedLine:
+            raise
+        except LogError:  # The rest of the file may settle this.
+            return
 
 
 def _what_it_is(start: bytes, table: Table) -> str:

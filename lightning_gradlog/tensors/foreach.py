@@ -1,0 +1,30 @@
+"""One launch for many tensors. torch has only private names for that, so each has a plain loop behind it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def copy_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if hasattr(torch, "_foreach_copy_"):
+        torch._foreach_copy_(list(targets), list(sources))
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
+def subtract_from_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Each target becomes its source less itself."""
+    if hasattr(torch, "_foreach_neg_") and hasattr(torch, "_foreach_add_"):
+        torch._foreach_neg_(list(targets))
+        torch._foreach_add_(list(targets), list(sources))
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.neg_().add_(source)
+
+
+def norms(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
+    if hasattr(torch, "_foreach_norm"):
+        return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=dtype))
+    return torch.stack([torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors])

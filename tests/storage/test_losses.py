@@ -1,0 +1,239 @@
+"""Nothing is lost unannounced."""
+
+import json
+import math
+import os
+import shutil
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+from lightning_gradlog import GradientRecorder, GradlogWarning, NonFiniteError, read
+from lightning_gradlog.cli import main
+from lightning_gradlog.recording import writer
+from lightning_gradlog.storage import claims, files, tables
+from tests.reference import mse
+from tests.training import At, Module, batches, fit, loader, mlp, monitor, trainer
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs open files that outlive their folder")
+SAME = batches(1) * 12
+
+
+def saving(step):
+    return At(step, lambda trainer: trainer.save_checkpoint("a.ckpt"))
+
+
+def resume(**options):
+    return fit(Module(), SAME, monitor(**options), ckpt_path="a.ckpt")
+
+
+def steps(run):
+    return run.frame["global_step"].unique().tolist()
+
+
+@contextmanager
+def files_of_at_most():
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        yield lambda size: resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@posix_only
+def test_a_resume_finds_the_log_that_was_rescued_into_the_current_folder():
+    blocking = At(3, lambda _: (shutil.rmtree("log"), Path("log").touch()))
+    with pytest.warns(GradlogWarning):
+        whole = fit(Module(), SAME, monitor(), blocking, saving(9))
+    os.remove("log")
+    assert resume().frame.equals(whole.frame)
+
+
+@posix_only
+def test_a_rescue_that_does_not_fit_leaves_no_file_and_points_to_none(monkeypatch):
+    os.mkdir("scratch")
+    monkeypatch.setattr(tempfile, "tempdir", os.path.abspath("scratch"))
+    with pytest.warns(GradlogWarning) as caught, files_of_at_most() as limit:
+        fit(Module(), SAME, monitor(), At(3, lambda _: limit(1000)))
+    assert not list(Path().rglob("*rescued*"))
+    assert [str(warning.message) for warning in caught if "rescued." in str(warning.message)] == []
+
+
+def save_tensors_with_a_blocker(until):
+    blocker = Path("log/gradients.tensors")
+    with pytest.warns(GradlogWarning) as caught:
+        fit(
+            Module(),
+            batches(4),
+            monitor(save_tensors="fc1.bias"),
+            At(0, lambda _: blocker.touch()),
+            At(until, lambda _: blocker.unlink()),
+        )
+    return str(caught[-1].message), [
+        len(list(folder.iterdir())) for folder in Path("log").glob("*.tensors/") if folder.is_dir()
+    ]
+
+
+@pytest.mark.parametrize(("until", "last_words"), [(2, "Cannot write"), (99, "gradients-rescued.csv")])
+def test_saved_tensors_that_cannot_be_written_are_tried_again(until, last_words):
+    message, counts = save_tensors_with_a_blocker(until)
+    assert (last_words in message, counts) == (True, [4])
+
+
+def test_saved_tensors_that_cannot_wait_are_counted(monkeypatch, capsys):
+    monkeypatch.setattr(writer, "_MOST_WAITING_TENSOR_BYTES", 0)
+    message, counts = save_tensors_with_a_blocker(until=3)
+    assert ("tensors of 2 steps could not" in message, counts) == (True, [2])
+    main(["show", "log"])
+    assert "tensors of 2 steps" in capsys.readouterr().out
+
+
+@pytest.mark.filterwarnings("ignore::lightning_gradlog.GradlogWarning")
+@pytest.mark.parametrize("key", ["lineage", "last_lines", "parameters", "findings", "settings"])
+def test_a_null_in_the_json_file_costs_no_row(key):
+    whole, path = fit(Module(), SAME, monitor(), saving(6)), Path("log/gradients.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {key: None}))
+    assert main(["show", "log"]) in (0, None)
+    assert resume().frame.equals(whole.frame)
+
+
+@pytest.mark.parametrize("place", ["middle", "end"])
+def test_nul_bytes_cost_only_the_rows_that_they_touch(place):
+    whole, path = fit(Module(), SAME, monitor(), saving(8)).frame, Path("log/gradients.csv")
+    lines = path.read_bytes().splitlines(keepends=True)
+    lost = range(10, 14) if place == "middle" else range(44, 48)
+    zeroed = b"".join(lines[row + 1] for row in lost)
+    after = b"".join(lines[lost.stop + 1 :])
+    ending = zeroed[-5:] if after else bytes(5)
+    path.write_bytes(
+        b"".join(lines[: lost.start + 1]) + zeroed[:5] + bytes(len(zeroed) - 10) + ending + after
+    )
+    with pytest.warns(GradlogWarning, match="NUL bytes"):
+        assert read("log").frame.equals(whole.drop(lost).reset_index(drop=True))
+    with pytest.warns(GradlogWarning, match="NUL bytes"):
+        assert resume().frame.equals(whole.drop(lost if after else []).reset_index(drop=True))
+
+
+@posix_only
+def test_the_frame_is_whole_while_the_folder_is_gone_and_says_so_when_it_cannot_be():
+    watcher, seen = monitor(flush_every_n_steps=5), []
+    with pytest.warns(GradlogWarning, match="vanished"):
+        fit(Module(), SAME, watcher, At(7, lambda _: (shutil.rmtree("log"), seen.append(steps(watcher.run)))))
+    assert seen == [list(range(7))]
+    shutil.rmtree("log")
+    with pytest.warns(GradlogWarning, match="is gone, and with it 48 rows"):
+        assert watcher.frame.empty
+
+
+@pytest.mark.parametrize("loop", ["plain", "manual"])
+def test_a_step_whose_error_is_caught_is_logged_once(loop):
+    def loss(net, number):
+        net.zero_grad()
+        return mse(net, SAME[0]) * (math.nan if number == 1 else 1)
+
+    class Catching(Module):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(loss(self.net, batch_idx))
+            with suppress(NonFiniteError):
+                self.optimizers().step()
+
+    if loop == "manual":
+        module = Catching()
+        module.automatic_optimization = False
+        fit(module, batches(4), monitor(on_nonfinite="raise"))
+    else:
+        net = mlp()
+        with GradientRecorder(net, dirpath="log", every_n_steps=1, on_nonfinite="raise") as recorder:
+            for number in range(4):
+                loss(net, number).backward()
+                with suppress(NonFiniteError):
+                    recorder.step()
+    frame = read("log").frame.query("name.str.endswith('fc2.bias')")
+    assert [*zip(frame["global_step"], frame["status"], strict=True)] == [
+        *enumerate(["ok", "nonfinite", "ok", "ok"])
+    ]
+
+
+def test_a_resume_parses_only_the_rows_that_it_sets_aside(monkeypatch):
+    whole, parsed, parse = fit(Module(), SAME, monitor(), saving(10)), [], tables._parse
+    monkeypatch.setattr(tables, "_parse", lambda *given: parsed.append(parse(*given)) or parsed[-1])
+    trainer(monitor()).fit(Module(), loader(SAME), ckpt_path="a.ckpt")
+    assert {step for chunk in parsed for step in chunk["global_step"]} == {10, 11}
+    assert read("log").frame.equals(whole.frame)
+
+
+def test_a_damaged_line_far_into_a_log_is_named(monkeypatch):
+    monkeypatch.setattr(tables, "_BLOCK_BYTES", 500)
+    fit(Module(), SAME, monitor())
+    lines = (path := Path("log/gradients.csv")).read_text().splitlines(keepends=True)
+    lines[39] = lines[39].replace(",ok,", ",fine,")
+    path.write_text("".join(lines))
+    monkeypatch.setattr(tables, "parse_resaved", None)
+    with pytest.raises(match="line 40: status is 'fine'"):
+        read("log")
+
+
+# What other platforms do
+
+
+def test_a_file_that_a_virus_scanner_holds_for_a_moment_is_waited_for(monkeypatch, recwarn):
+    refusals, replace = iter([True, True, False] * 100), os.replace
+
+    def reluctant(draft, target):
+        if next(refusals):
+            raise PermissionError(13, "Access is denied")
+        replace(draft, target)
+
+    monkeypatch.setattr(os, "replace", reluctant)
+    assert steps(fit(Module(), batches(2), monitor(excel=True))) == [0, 1]
+    assert GradlogWarning not in [warning.category for warning in recwarn]
+
+
+def test_a_name_that_differs_only_in_case_is_taken():
+    os.mkdir("log")
+    Path("log/Gradients.XLSX").touch()
+    fit(Module(), batches(1), monitor())
+    assert Path("log/gradients-v1.csv").exists()
+
+
+@posix_only
+def test_without_flock_no_lock_is_left_for_a_kill_to_strand(monkeypatch):
+    import errno
+    import fcntl
+
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    first = claims.Claim.new(os.getcwd(), "log", "a")
+    assert claims.Claim.existing(first.location) is not None
+
+
+@pytest.mark.parametrize("is_silent", [True, False])
+def test_a_store_that_does_not_rename_onto_a_file_still_gets_every_row(is_silent):
+    class Stubborn(MemoryFileSystem):
+        protocol = "stubborn"
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return super()._strip_protocol(path.removeprefix("stubborn://"))
+
+        def mv(self, old, new, **_):
+            if not self.exists(new):
+                super().mv(old, new)
+            elif not is_silent:
+                raise FileExistsError(new)
+
+    fsspec.register_implementation("stubborn", Stubborn, clobber=True)
+    fit(Module(), batches(6), monitor(dirpath=f"stubborn://{is_silent}", flush_every_n_steps=2))
+    assert steps(read(f"stubborn://{is_silent}")) == list(range(6))
+
+
+def test_a_file_url_is_read_as_the_platform_does():
+    assert files.normalize(Path("my runs").absolute().as_uri()) == os.path.abspath("my runs")
