@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -117,33 +119,44 @@ class Inventory:
 
     def records(self, status: Sequence[str], rms: Floats) -> list[dict[str, Any]]:
         """The parameter table as JSON values."""
-        prefix = common_prefix(self.names)
         records = []
-        for index, (entry, size) in enumerate(zip(self.parameters, rms.tolist(), strict=True)):
-            shape, is_trainable = self.shape(index), entry.tensor.requires_grad
-            optimizer, group = next(iter(self.homes[index].items()), (None, None))
-            head, dot, _ = entry.name.removeprefix(prefix).partition(".")
-            is_known = (
-                is_trainable
-                and status[index] not in ("no_grad", "overflow", "unmonitored")
-                and math.isfinite(size)
-            )
+        rows = zip(self.tensors, self._labels, status, rms.tolist(), strict=True)
+        for index, (tensor, (name, submodel, aliases, optimizer, group), state, size) in enumerate(rows):
+            shape, state = self.shape(index), state if tensor.requires_grad else "frozen"
             records.append(
                 {
-                    "name": entry.name,
-                    "submodel": prefix + head if dot else prefix[:-1] or ROOT,
+                    "name": name,
+                    "submodel": submodel,
                     "shape": list(shape),
-                    "dtype": str(entry.tensor.dtype).removeprefix("torch."),
+                    "dtype": _name_of(tensor.dtype),
                     "numel": math.prod(shape),
-                    "requires_grad": is_trainable,
+                    "requires_grad": tensor.requires_grad,
                     "optimizer": optimizer,
                     "group": group,
-                    "status": status[index] if is_trainable else "frozen",
-                    "grad_rms": size if is_known else None,
-                    "aliases": entry.aliases[1:],
+                    "status": state,
+                    "grad_rms": size
+                    if state in ("ok", "zero", "nonfinite") and math.isfinite(size)
+                    else None,
+                    "aliases": aliases,
                 }
             )
         return records
+
+    @cached_property
+    def _labels(self) -> list[tuple[str, str, list[str], int | None, int | None]]:
+        """The part of each record that never changes. They are made at every flush."""
+        prefix, labels = common_prefix(self.names), []
+        for index, entry in enumerate(self.parameters):
+            head, dot, _ = entry.name.removeprefix(prefix).partition(".")
+            submodel = prefix + head if dot else prefix[:-1] or ROOT
+            optimizer, group = next(iter(self.homes[index].items()), (None, None))
+            labels.append((entry.name, submodel, entry.aliases[1:], optimizer, group))
+        return labels
+
+
+@cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _signature(optimizers: Sequence[Optimizer]) -> list[tuple[int, int, int]]:

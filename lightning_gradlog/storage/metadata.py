@@ -123,7 +123,7 @@ def peek_writer(location: Location) -> str | None:
 
 def write_metadata(location: Location, metadata: Metadata) -> None:
     with files.replacing(location.path(".json")) as file:
-        file.write(json.dumps(metadata.as_json(), allow_nan=False).encode())
+        file.write(json.dumps(metadata.as_json(), allow_nan=False, check_circular=False).encode())
 
 
 def _load(path: str) -> Metadata:

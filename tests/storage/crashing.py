@@ -3,7 +3,6 @@
 For a longer check than the tests make: python -m tests.storage.crashing 1000 [SEED]
 """
 
-import itertools
 import logging
 import multiprocessing
 import os
@@ -81,6 +80,11 @@ def has_workbook(folder):
     return not folder.name.isdigit() or int(folder.name) % 4 == 0
 
 
+def workbook_steps(folder):
+    book = load_workbook(folder / "log/gradients.xlsx")
+    return [row[0] for row in book["grad rms"].values][1:] if "grad rms" in book else []
+
+
 def train(folder, step, seed):
     logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
@@ -129,13 +133,14 @@ def check_rounds(root, rounds, seed=0):
         frame = read(folder / "log").frame
         pd.testing.assert_frame_equal(frame, whole.frame[: len(frame)])
         assert len(frame) >= len(whole.frame.query(f"global_step < {flushed}"))
-        if has_workbook(folder):
-            sheet = load_workbook(folder / "log/gradients.xlsx")["grad rms"]
-            assert [row[0] for row in itertools.islice(sheet.values, 1, 3)] == [0, 1]
+        if has_workbook(folder):  # It may lag, but it opens.
+            steps = workbook_steps(folder)
+            assert steps == list(range(len(steps)))
 
         run(folder, chance.random())
         pd.testing.assert_frame_equal(read(folder / "log").frame, whole.frame)
         pd.testing.assert_frame_equal(read(folder / "log").scalars, whole.scalars)
+        assert not has_workbook(folder) or workbook_steps(folder) == list(range(STEPS))
         assert not list(folder.glob("log/.*")), os.listdir(folder / "log")
         shutil.rmtree(folder)
     return torn
