@@ -2,11 +2,9 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -47,6 +45,7 @@ class Inventory:
                 for tensor in group["params"]:
                     homes.setdefault(id(tensor), {})[number] = place
         self.homes = [homes.get(id(tensor), {}) for tensor in self.tensors]
+        self._described: tuple[object, list[dict[str, Any]]] | None = None
 
     def is_current(self, optimizers: Sequence[Optimizer]) -> bool:
         """Layers that are added or unfrozen in training show up in an optimizer; lazy ones get a shape."""
@@ -119,44 +118,41 @@ class Inventory:
 
     def records(self, status: Sequence[str], rms: Floats) -> list[dict[str, Any]]:
         """The parameter table as JSON values."""
-        records = []
-        rows = zip(self.tensors, self._labels, status, rms.tolist(), strict=True)
-        for index, (tensor, (name, submodel, aliases, optimizer, group), state, size) in enumerate(rows):
-            shape, state = self.shape(index), state if tensor.requires_grad else "frozen"
+        forms = [tensor.dtype for tensor in self.tensors], [tensor.requires_grad for tensor in self.tensors]
+        # Describing them is too slow for every flush.
+        if self._described is None or self._described[0] != forms or self._lazy:
+            self._described = forms, self._descriptions()
+        measured = ("ok", "zero", "nonfinite")
+        return [
+            record
+            | {"status": state, "grad_rms": size if state in measured and math.isfinite(size) else None}
+            if record["requires_grad"]
+            else record.copy()
+            for record, state, size in zip(self._described[1], status, rms.tolist(), strict=True)
+        ]
+
+    def _descriptions(self) -> list[dict[str, Any]]:
+        """Each parameter's record, as if it were frozen."""
+        prefix, records = common_prefix(self.names), []
+        for index, entry in enumerate(self.parameters):
+            optimizer, group = next(iter(self.homes[index].items()), (None, None))
+            head, dot, _ = entry.name.removeprefix(prefix).partition(".")
             records.append(
                 {
-                    "name": name,
-                    "submodel": submodel,
-                    "shape": list(shape),
-                    "dtype": _name_of(tensor.dtype),
-                    "numel": math.prod(shape),
-                    "requires_grad": tensor.requires_grad,
+                    "name": entry.name,
+                    "submodel": prefix + head if dot else prefix[:-1] or ROOT,
+                    "shape": list(self.shape(index)),
+                    "dtype": str(entry.tensor.dtype).removeprefix("torch."),
+                    "numel": self.numel(index),
+                    "requires_grad": entry.tensor.requires_grad,
                     "optimizer": optimizer,
                     "group": group,
-                    "status": state,
-                    "grad_rms": size
-                    if state in ("ok", "zero", "nonfinite") and math.isfinite(size)
-                    else None,
-                    "aliases": aliases,
+                    "status": "frozen",
+                    "grad_rms": None,
+                    "aliases": entry.aliases[1:],
                 }
             )
         return records
-
-    @cached_property
-    def _labels(self) -> list[tuple[str, str, list[str], int | None, int | None]]:
-        """The part of each record that never changes. They are made at every flush."""
-        prefix, labels = common_prefix(self.names), []
-        for index, entry in enumerate(self.parameters):
-            head, dot, _ = entry.name.removeprefix(prefix).partition(".")
-            submodel = prefix + head if dot else prefix[:-1] or ROOT
-            optimizer, group = next(iter(self.homes[index].items()), (None, None))
-            labels.append((entry.name, submodel, entry.aliases[1:], optimizer, group))
-        return labels
-
-
-@cache
-def _name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _signature(optimizers: Sequence[Optimizer]) -> list[tuple[int, int, int]]:
