@@ -33,13 +33,17 @@ else:
 
 
 class LastWord(Callback):
-    """A callback that is added while an exception is being handled, to act after all the others."""
+    """A callback that is added while the end of a run is being handled, to act after all the others."""
 
     def __init__(self, action: Callable[[], None]) -> None:
         self._action = action
 
+    def on_train_end(self, trainer: "Trainer", *_: Any) -> None:
+        self._leave(trainer)
+        self._action()
+
     def on_exception(self, trainer: "Trainer", *_: Any, **__: Any) -> None:
-        trainer.callbacks.remove(self)  # type: ignore[attr-defined]
+        self._leave(trainer)
         # After one Ctrl-C, Lightning ignores the next. Nothing is at stake any more, so let it through.
         is_deaf = current_thread() is main_thread() and signal.getsignal(signal.SIGINT) == signal.SIG_IGN
         with suppress(KeyboardInterrupt, Exception), ExitStack() as stack:
@@ -48,6 +52,10 @@ class LastWord(Callback):
                     signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler)
                 )
             self._action()
+
+    def _leave(self, trainer: Any) -> None:
+        """With a new list, as Lightning is going through the old one."""
+        trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self]
 
 
 _SUPPORTED = {"SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"}

@@ -1,7 +1,7 @@
 """The Lightning callback: which hook does what."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from multiprocessing.context import get_spawning_popen
@@ -16,6 +16,7 @@ from ..notices import NonFiniteError
 from ..options import Options, check_flag
 from ..recording.frontend import FrontEnd, with_session
 from ..recording.session import Session
+from ..recording.writer import Writer
 from ..run import Run, run_of
 from ..schema import DEFAULT_STATS
 from ..storage.reader import open_log
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 _LIVE = (
     *("_session", "_writer", "_finalizer", "_depth", "_owes_flush", "_counter", "_metrics"),
-    *("_originals", "_copy", "log", "log_dict"),
+    *("_originals", "_writer_of_copy", "_handovers_of_copies", "log", "log_dict"),
 )
 
 
@@ -69,7 +70,8 @@ class GradientMonitor(FrontEnd, Callback):
     _metrics: LoggedMetrics
     # Some libraries train a deep copy of their callbacks. The original then gives that copy's log.
     _originals: "tuple[ref[GradientMonitor], ...]" = ()
-    _copy: "GradientMonitor | None" = None
+    _writer_of_copy: Writer | None = None
+    _handovers_of_copies: tuple[Handover, ...] = ()
 
     def __init__(
         self,
@@ -99,9 +101,11 @@ class GradientMonitor(FrontEnd, Callback):
     @property
     def run(self) -> Run:
         """The log so far, flushed or not. It is read anew each time, and is empty on all ranks but 0."""
-        if self._copy:
-            return self._copy.run
         spawned = None if self._session else self._handover.collect()
+        if not (spawned or self._writer.location):
+            if self._writer_of_copy:
+                return run_of(self._writer_of_copy.contents())
+            spawned = next(filter(None, (each.collect() for each in self._handovers_of_copies[::-1])), None)
         return run_of(open_log(spawned)) if spawned else super().run
 
     # The start and the end
@@ -109,9 +113,7 @@ class GradientMonitor(FrontEnd, Callback):
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         if stage == "fit":
             check_strategy(trainer, type(self).__name__)
-            self._loaded, self._copy = {}, None
-            for original in filter(None, (link() for link in self._originals)):
-                original._copy = self
+            self._loaded = {}
             if self._state.get("trainer_step") != trainer.global_step:
                 self._state = {}  # Only a second `fit` that goes on from the first continues its log.
 
@@ -134,16 +136,22 @@ class GradientMonitor(FrontEnd, Callback):
         finally:
             self._loaded = {}
         self._counter.follow_raw_steps(self._before_step)
+        for original in self._living_originals():
+            original._writer_of_copy = self._writer
         self._tell_parent_process()
 
     def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._take_epoch_metrics()
         self._finish()
+        self._leave_workbook_for_last(trainer)
 
     def on_exception(
         self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException
     ) -> None:
         self._end_by(exception)
+        self._leave_workbook_for_last(trainer)
+
+    def _leave_workbook_for_last(self, trainer: "Trainer") -> None:
         if self._writer.owes_workbook:  # Checkpoint callbacks come last, and this comes after them.
             trainer.callbacks.append(LastWord(self._writer.write_last_workbook))  # type: ignore[attr-defined]
 
@@ -252,7 +260,12 @@ class GradientMonitor(FrontEnd, Callback):
         memo[id(self)] = copy = type(self).__new__(type(self))
         kept = {key: value for key, value in vars(self).items() if key not in (*_LIVE, "_handover")}
         copy.__setstate__(deepcopy(kept, memo) | {"_originals": (*self._originals, ref(self))})
+        for original in copy._living_originals():
+            original._handovers_of_copies += (copy._handover,)
         return copy
+
+    def _living_originals(self) -> "Iterator[GradientMonitor]":
+        return filter(None, (link() for link in self._originals))
 
     @property
     def state_key(self) -> str:

@@ -132,7 +132,7 @@ class Inventory:
         ]
 
     def _descriptions(self) -> list[dict[str, Any]]:
-        """Each parameter's record, as if it were frozen."""
+        """Each parameter's record, as if it were frozen. Lists in it would busy the garbage collector."""
         prefix, records = common_prefix(self.names), []
         for index, entry in enumerate(self.parameters):
             optimizer, group = next(iter(self.homes[index].items()), (None, None))
@@ -141,7 +141,7 @@ class Inventory:
                 {
                     "name": entry.name,
                     "submodel": prefix + head if dot else prefix[:-1] or ROOT,
-                    "shape": list(self.shape(index)),
+                    "shape": self.shape(index),
                     "dtype": str(entry.tensor.dtype).removeprefix("torch."),
                     "numel": self.numel(index),
                     "requires_grad": entry.tensor.requires_grad,
@@ -149,7 +149,7 @@ class Inventory:
                     "group": group,
                     "status": "frozen",
                     "grad_rms": None,
-                    "aliases": entry.aliases[1:],
+                    "aliases": tuple(entry.aliases[1:]),
                 }
             )
         return records

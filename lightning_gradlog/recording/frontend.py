@@ -60,7 +60,11 @@ class FrontEnd:
     @property
     def run(self) -> Run:
         """The log so far, flushed or not. It is read anew each time, and is empty on all ranks but 0."""
-        return run_of(self._session.contents() if self._session else self._writer.contents())
+        try:
+            self._depth += 1  # A flush from a signal handler would show the waiting rows twice.
+            return run_of(self._session.contents() if self._session else self._writer.contents())
+        finally:
+            self._depth -= 1
 
     @property
     def frame(self) -> pd.DataFrame:

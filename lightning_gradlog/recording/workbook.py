@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..notices import ProgressBar
+from ..notices import ProgressBar, warn
 from ..report.workbook import write
 from ..schema import ROWS, SCALARS
 from ..storage import files
@@ -30,7 +30,7 @@ class Workbook:
     def __init__(self, log: LogFiles, stats: Sequence[str]) -> None:
         self._log, self._stats = log, stats
         self._opened = self._helper_started = self._next_helper = time.monotonic()
-        self._seconds = 0.0
+        self._seconds, self._has_warned = 0.0, False
         self._helper: subprocess.Popen[bytes] | None = None
 
     def is_quick(self, metadata: Metadata) -> bool:
@@ -68,7 +68,13 @@ class Workbook:
             self.stop_helper()
             now, local, location = time.monotonic(), self._log.local_location, self._log.location
             self._next_helper = now + _REST * (now - self._helper_started)
-            if helper.returncode == 0 and local != location:
+            if helper.returncode and not self._has_warned:
+                self._has_warned = True
+                warn(
+                    f"The helper process could not write {location.path('.xlsx')}, so that may lag until the "
+                    "run ends. If it is open in Excel, close it. The CSV file is not affected."
+                )
+            elif helper.returncode == 0 and local != location:
                 files.upload(local.path(".xlsx"), location.path(".xlsx"))
 
     def stop_helper(self) -> None:
@@ -82,10 +88,11 @@ class Workbook:
         if local != location:
             write_metadata(local, self._log.completed(metadata))
         arguments = [local.folder, local.stem, location.folder, location.stem, *self._stats]
-        search_path = os.pathsep.join([*filter(None, sys.path), str(Path(__file__).parents[2])])
+        search_path = os.pathsep.join(map(os.path.abspath, sys.path))
         self._helper_started = time.monotonic()
         self._helper = subprocess.Popen(
             [sys.executable, "-m", f"{write.__package__}.job", *arguments],
+            cwd=Path(__file__).parents[2],  # `-m` imports from there, which must not be the user's folder.
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -83,7 +83,7 @@ class Writer:
         return {}
 
     def close(self, state: str, metadata: Metadata | None) -> None:
-        """Write everything, if need be somewhere else. After a failure, a large workbook is left over."""
+        """Write everything, if need be somewhere else. A large workbook is left over."""
 
     def write_last_workbook(self) -> None:
         """If `close` has left it over."""
@@ -195,7 +195,7 @@ class FileWriter(Writer):
                 self._rescue(error, self._rescue_log)
             self.owes_workbook = self._options.excel
             # The user's own checkpoint is yet to come, and a scheduler will not wait long for it.
-            if state == "finished" or self._workbook.is_quick(self._metadata):
+            if self._workbook.is_quick(self._metadata):
                 self._write_last_workbook()
             if self._log.dropped_rows:
                 warn(f"{counted(self._log.dropped_rows, 'row')} could not be kept, and the log lacks them.")

@@ -16,7 +16,7 @@ from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 from torch import nn
 
 from lightning_gradlog import GradientNoise, GradientRecorder, read
-from tests.training import At, Module, batches, fit, mlp, monitor
+from tests.training import At, Module, batches, finish, fit, mlp, monitor, python
 
 
 def assert_plain(value):
@@ -59,6 +59,22 @@ def test_a_monitor_whose_deep_copy_is_trained_gives_that_log():
         fit(Module(), batches(steps), copy.deepcopy(copy.deepcopy(original)))
         assert len(original.frame) == 4 * steps
     assert len(fit(Module(), batches(2), original).frame) == 8
+    fit(Module(), batches(3), copy.deepcopy(original))
+    assert len(original.frame) == 8
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs fork")
+def test_a_monitor_whose_deep_copy_is_trained_in_workers_gives_that_log():
+    script = """
+import copy
+from tests.training import *
+original = monitor()
+fit(Module(), batches(6), copy.deepcopy(original), strategy="ddp_fork", devices=2)
+print("rows:", len(original.frame))
+"""
+    assert "rows: 12" in finish(
+        python("-c", script, env={"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"})
+    )
 
 
 def test_the_log_keeps_out_of_mlflows_store_and_names_its_run(monkeypatch):

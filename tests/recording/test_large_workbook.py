@@ -3,13 +3,14 @@
 import os
 import subprocess
 import threading
+from pathlib import Path
 
 import fsspec
 import pandas as pd
 import pytest
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 
-from lightning_gradlog import GradientRecorder
+from lightning_gradlog import GradientRecorder, GradlogWarning
 from lightning_gradlog.recording import workbook
 from tests.training import At, Module, batches, finish, fit, mlp, monitor, python
 
@@ -40,6 +41,7 @@ def steps_in(path=WORKBOOK):
 
 @pytest.mark.parametrize("folder", ["log", "memory://large/log"])
 def test_a_helper_writes_it_during_the_run_and_the_end_makes_it_current(folder, helpers):
+    Path("random.py").write_text("raise SystemExit(1)")  # The helper must not import from here.
     path, seen = f"{folder}/gradients.xlsx", []
     watcher = monitor(dirpath=folder, excel=True, flush_every_n_steps=3)
     waiting = At(3, lambda _: seen.append(helpers[0].wait(120)))
@@ -74,12 +76,31 @@ def test_after_an_exception_it_is_written_once_the_checkpoint_is_safe():
             Module(),
             batches(9),
             monitor(excel=True),
+            monitor(excel=True, name="second"),
             At(5, lambda _: 1 / 0),
             Saving("."),
             enable_checkpointing=True,
         )
     assert (seen, steps_in()) == ([False], list(range(5)))
+    assert steps_in("log/second.xlsx") == list(range(5))
     assert "LastWord" not in [type(callback).__name__ for callback in trainers[0].callbacks]
+
+
+def test_at_the_end_it_is_written_after_the_last_checkpoint():
+    class Saving(ModelCheckpoint):
+        def on_train_end(self, *_):
+            seen.append(os.path.exists(WORKBOOK))
+
+    seen = []
+    fit(Module(), batches(3), monitor(excel=True), Saving(save_top_k=0), enable_checkpointing=True)
+    assert (seen, steps_in()) == ([False], [0, 1, 2])
+
+
+def test_a_helper_that_fails_gives_a_warning(helpers):
+    watcher = monitor(excel=True, flush_every_n_steps=2)
+    with pytest.warns(GradlogWarning, match="helper process could not write"):
+        fit(Module(), batches(3), watcher, At(2, lambda _: (helpers[0].kill(), helpers[0].wait())))
+    assert steps_in() == [0, 1, 2]
 
 
 def test_after_an_exception_in_a_plain_loop_flush_writes_it():
@@ -98,7 +119,7 @@ def test_after_an_exception_in_a_plain_loop_flush_writes_it():
 def test_after_an_exception_in_a_plain_loop_the_exit_writes_it(ending):
     script = f"""
 from tests.training import *
-from lightning_gradlog import GradientRecorder
+from lightning_gradlog import GradientRecorder, GradlogWarning
 from lightning_gradlog.recording import workbook
 workbook._QUICK_BYTES, net = 0, mlp()
 recorder = GradientRecorder(net, dirpath="log")

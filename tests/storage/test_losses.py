@@ -160,6 +160,15 @@ def test_a_step_whose_error_is_caught_is_logged_once(loop):
     ]
 
 
+def test_a_checkpoint_in_the_middle_of_a_read_does_not_show_rows_twice(monkeypatch):
+    watcher, seen, whole_lines = monitor(), [], tables.TableSource._whole_lines
+    monkeypatch.setattr(
+        tables.TableSource, "_whole_lines", lambda *given: watcher.state_dict() and whole_lines(*given)
+    )
+    fit(Module(), SAME, watcher, At(3, lambda _: seen.append(len(watcher.frame))))
+    assert seen == [12]
+
+
 def test_a_resume_parses_only_the_rows_that_it_sets_aside(monkeypatch):
     whole, parsed, parse = fit(Module(), SAME, monitor(), saving(10)), [], tables._parse
     monkeypatch.setattr(tables, "_parse", lambda *given: parsed.append(parse(*given)) or parsed[-1])
