@@ -154,7 +154,7 @@ class GradientRecorder(FrontEnd):
         self._after_step()
         self._is_closed = True
         self._finish()
-        self._writer.write_last_workbook()
+        self._write_last_workbook()
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes no part in the run, and records nothing."""

@@ -15,6 +15,7 @@ from lightning_gradlog import GradientMonitor
 from tests.reference import mse
 
 ROOT = Path(__file__).parent.parent
+LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
 def seeded(build, seed=0):

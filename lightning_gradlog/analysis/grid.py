@@ -1,6 +1,7 @@
 """A log's rows as arrays of steps by names, in which a gap, a NaN and an overflow stay apart."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from ..schema import KINDS, STATUSES, Floats, Integers, Mask
 from ..storage.contents import LogContents
 from .order import in_model_order, in_scalar_order
 
-_ROWS_AT_ONCE = 1 << 20
+_ROWS_AT_ONCE = 1 << 18
 
 
 class Wide(NamedTuple):
@@ -61,8 +62,15 @@ class Grid:
         cells = np.ix_(np.searchsorted(self.steps, steps), _positions(names, self.names))
         return Grid(self.frame, self.kind, steps, names, self.places[cells], self.status[cells])
 
+    def strips(self) -> Iterator["Grid"]:
+        """A few names at a time, so that the work on a long log takes little memory."""
+        width = _ROWS_AT_ONCE // len(self.steps) + 1
+        for start in range(0, len(self.names), width):
+            cut = slice(start, start + width)
+            yield replace(self, names=self.names[cut], places=self.places[:, cut], status=self.status[:, cut])
+
     def wide(self, stat: str) -> Wide:
-        empty = (self.frame["numel"].to_numpy() == 0)[self.places]
+        empty = self.frame["numel"].to_numpy()[self.places] == 0
         missing = (self.places < 0) | self.has("no_grad") | empty
         values = self.frame[stat].to_numpy()[self.places]
         values[missing] = np.nan
@@ -75,10 +83,9 @@ def grids_of(log: LogContents) -> dict[str, Grid]:
     kinds, statuses = _indices(frame["kind"], KINDS), _indices(frame["status"], STATUSES)
     grids = {}
     for index, kind in enumerate(KINDS):
-        rows = np.flatnonzero(kinds == index).astype(np.min_scalar_type(-len(frame) - 1))
-        if not rows.size:
+        if not (is_wanted := kinds == index).any():
             continue
-        steps, names, places = _arrange(frame, rows)
+        steps, names, places = _arrange(frame, is_wanted)
         # The order follows from the steps at which a name appears for the first time.
         joining = places[np.unique((places >= 0).argmax(axis=0))]
         order = in_model_order(log, frame.take(np.sort(joining[joining >= 0])), kind)
@@ -90,7 +97,7 @@ def grids_of(log: LogContents) -> dict[str, Grid]:
 def scalars_of(log: LogContents, grids: dict[str, Grid]) -> Wide:
     """The scalars, in the order of `Run.scalars`."""
     frame = log.scalars
-    steps, names, places = _arrange(frame, np.arange(len(frame)))
+    steps, names, places = _arrange(frame, np.ones(len(frame), dtype=bool))
     order = in_scalar_order(names)
     places = places[:, _positions(order, names)]
     values = np.where(places < 0, np.nan, frame["value"].to_numpy()[places])
@@ -100,21 +107,22 @@ def scalars_of(log: LogContents, grids: dict[str, Grid]) -> Wide:
     return Wide(steps, order, values, places < 0, overflow)
 
 
-def _arrange(frame: pd.DataFrame, rows: Integers) -> tuple[Integers, list[str], Integers]:
+def _arrange(frame: pd.DataFrame, is_wanted: Mask) -> tuple[Integers, list[str], Integers]:
     """The steps and names of some rows, and where each row belongs. Of duplicates, the last wins."""
     steps, (codes, names) = frame["global_step"].to_numpy(), _factorized(frame["name"])
-    known, present = np.sort(pd.unique(steps[rows])), pd.unique(codes[rows])
+    known, present = np.sort(pd.unique(steps[is_wanted])), pd.unique(codes[is_wanted])
     across = np.zeros(len(names), dtype=np.int64)
     across[present] = np.arange(len(present))
-    places = np.full((len(known), len(present)), -1, dtype=rows.dtype)
-    for part in np.array_split(rows, len(rows) // _ROWS_AT_ONCE + 1):
-        places[np.searchsorted(known, steps[part]), across[codes[part]]] = part
+    places = np.full((len(known), len(present)), -1, dtype=np.min_scalar_type(-len(frame) - 1))
+    for start in range(0, len(frame), _ROWS_AT_ONCE):
+        rows = start + np.flatnonzero(is_wanted[start : start + _ROWS_AT_ONCE])
+        places[np.searchsorted(known, steps[rows]), across[codes[rows]]] = rows
     return np.asarray(known, np.int64), [names[code] for code in present.tolist()], places
 
 
 def _indices(column: "pd.Series[Any]", known: tuple[str, ...]) -> NDArray[np.int8]:
     codes, distinct = _factorized(column)
-    return np.array([known.index(value) for value in distinct], dtype=np.int8).take(codes)
+    return np.asarray(np.array([known.index(value) for value in distinct], dtype=np.int8)[codes])
 
 
 def _factorized(column: "pd.Series[Any]") -> tuple[NDArray[Any], list[str]]:

@@ -39,7 +39,7 @@ class Heat(NamedTuple):
 
 
 def heat_of(table: LayerTable, most_spans: int) -> Heat:
-    grid, rms = table.grid, table.rms
+    grid, rms = table.grid, table.grid.wide("rms")
     shown = ~rms.overflow.any(axis=1)
     if not shown.any():
         shown = ~shown

@@ -7,7 +7,7 @@ import numpy as np
 from ..globs import heads
 from ..schema import PARAMETER_KINDS, Floats, Mask
 from ..storage.contents import LogContents
-from .grid import Grid, Wide
+from .grid import Grid
 
 SUBJECTS = {
     "grad": "Gradient",
@@ -49,7 +49,6 @@ class LayerTable(NamedTuple):
     """The layers of one kind. `by_depth` indexes those that show how the figures change with depth."""
 
     grid: Grid
-    rms: Wide
     layers: list[Layer]
     by_depth: list[int]
 
@@ -73,7 +72,12 @@ def layer_tables(log: LogContents, grids: dict[str, Grid]) -> list[LayerTable]:
 
 
 def layer_table(log: LogContents, grids: dict[str, Grid], kind: str) -> LayerTable:
-    grid = grids[kind]
+    grid, ratios = grids[kind], _update_ratios(log, grids) if kind in PARAMETER_KINDS else {}
+    layers = [layer for strip in grid.strips() for layer in _layers(log, strip, ratios)]
+    return LayerTable(grid, layers, _by_depth(log, kind, layers))
+
+
+def _layers(log: LogContents, grid: Grid, ratios: dict[str, float]) -> list[Layer]:
     rms = grid.wide("rms")
     counted, finite, across = rms.counted, rms.finite, np.arange(len(grid.names))
     seen = counted.sum(axis=0) > 0
@@ -90,7 +94,6 @@ def layer_table(log: LogContents, grids: dict[str, Grid], kind: str) -> LayerTab
         default="ok",
     )
     median, largest = medians(finite), np.fmax.reduce(finite, axis=0)
-    ratios = _update_ratios(log, grids) if kind in PARAMETER_KINDS else {}
     columns = zip(
         grid.names,
         status.tolist(),
@@ -102,8 +105,7 @@ def layer_table(log: LogContents, grids: dict[str, Grid], kind: str) -> LayerTab
         _findings_by_layer(log, grid.names),
         strict=True,
     )
-    layers = [Layer(*values) for values in columns]
-    return LayerTable(grid, rms, layers, _by_depth(log, kind, layers))
+    return [Layer(*values) for values in columns]
 
 
 def medians(values: Floats) -> Floats:

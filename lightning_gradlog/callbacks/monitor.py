@@ -153,7 +153,7 @@ class GradientMonitor(FrontEnd, Callback):
 
     def _leave_workbook_for_last(self, trainer: "Trainer") -> None:
         if self._writer.owes_workbook:  # Checkpoint callbacks come last, and this comes after them.
-            trainer.callbacks.append(LastWord(self._writer.write_last_workbook))  # type: ignore[attr-defined]
+            trainer.callbacks.append(LastWord(self._write_last_workbook))  # type: ignore[attr-defined]
 
     # A step
 

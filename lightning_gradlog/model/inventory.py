@@ -1,6 +1,5 @@
 """A model's parameters, and the only way in which a run reads their gradients."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 
 from ..globs import common_prefix
 from ..schema import Floats
+from ..storage.parameters import Descriptions, ParameterRecords
 from ..tensors import sharding
 from ..tensors.measure import Measurement, fetch, measure
 from ..tensors.ranks import Ranks
@@ -45,7 +45,7 @@ class Inventory:
                 for tensor in group["params"]:
                     homes.setdefault(id(tensor), {})[number] = place
         self.homes = [homes.get(id(tensor), {}) for tensor in self.tensors]
-        self._described: tuple[object, list[dict[str, Any]]] | None = None
+        self._described: tuple[object, Descriptions] | None = None
 
     def is_current(self, optimizers: Sequence[Optimizer]) -> bool:
         """Layers that are added or unfrozen in training show up in an optimizer; lazy ones get a shape."""
@@ -116,23 +116,22 @@ class Inventory:
         fetch([measurement])
         return self.merged(measurement, ranks)
 
-    def records(self, status: Sequence[str], rms: Floats) -> list[dict[str, Any]]:
-        """The parameter table as JSON values."""
-        forms = [tensor.dtype for tensor in self.tensors], [tensor.requires_grad for tensor in self.tensors]
-        # Describing them is too slow for every flush.
+    def records(self, status: Sequence[str], rms: Floats, **more: Floats) -> ParameterRecords:
+        """The parameter table as JSON values. `more` are further columns."""
+        trainable = [tensor.requires_grad for tensor in self.tensors]
+        forms = [tensor.dtype for tensor in self.tensors], trainable
         if self._described is None or self._described[0] != forms or self._lazy:
-            self._described = forms, self._descriptions()
-        measured = ("ok", "zero", "nonfinite")
-        return [
-            record
-            | {"status": state, "grad_rms": size if state in measured and math.isfinite(size) else None}
-            if record["requires_grad"]
-            else record.copy()
-            for record, state, size in zip(self._described[1], status, rms.tolist(), strict=True)
-        ]
+            self._described = forms, Descriptions(self._descriptions())
+        states = np.where(trainable, np.array(status, dtype=str), "frozen")
+        figures = {"grad_rms": np.where(np.isin(states, ("ok", "zero", "nonfinite")), rms, np.nan)} | more
+        columns = {
+            name: np.where(np.isfinite(values), values, np.array(None)).tolist()
+            for name, values in figures.items()
+        }
+        return ParameterRecords(self._described[1], {"status": states.tolist()} | columns)
 
     def _descriptions(self) -> list[dict[str, Any]]:
-        """Each parameter's record, as if it were frozen. Lists in it would busy the garbage collector."""
+        """Lists in these would busy the garbage collector."""
         prefix, records = common_prefix(self.names), []
         for index, entry in enumerate(self.parameters):
             optimizer, group = next(iter(self.homes[index].items()), (None, None))
@@ -147,8 +146,6 @@ class Inventory:
                     "requires_grad": entry.tensor.requires_grad,
                     "optimizer": optimizer,
                     "group": group,
-                    "status": "frozen",
-                    "grad_rms": None,
                     "aliases": tuple(entry.aliases[1:]),
                 }
             )

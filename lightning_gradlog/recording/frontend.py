@@ -78,7 +78,7 @@ class FrontEnd:
         elif self._session:
             self._flush()
         else:
-            self._writer.write_last_workbook()
+            self._write_last_workbook()
 
     @with_session
     def _flush(self, session: Session) -> None:
@@ -91,13 +91,22 @@ class FrontEnd:
 
     def _end(self, *, failed: bool, stopped_by: str | None = None) -> None:
         session, self._session = self._session, None
-        if self._finalizer:
+        try:
+            if session:
+                session.close(failed=failed, stopped_by=stopped_by)
+        finally:
+            self._release_finalizer()
+
+    def _write_last_workbook(self) -> None:
+        try:
+            self._writer.write_last_workbook()
+        finally:
+            self._release_finalizer()
+
+    def _release_finalizer(self) -> None:
+        if self._finalizer and not (self._session or self._writer.owes_workbook):
             self._finalizer.cancel()
             self._finalizer = None
-        if session:
-            session.close(failed=failed, stopped_by=stopped_by)
-            if self._writer.owes_workbook:
-                Finalize(None, self._writer.write_last_workbook, exitpriority=0)
 
     def _finish(self) -> None:
         try:

@@ -193,9 +193,9 @@ class FileWriter(Writer):
             self._workbook.stop_helper()
             if error := self._write_log():
                 self._rescue(error, self._rescue_log)
-            self.owes_workbook = self._options.excel
             # The user's own checkpoint is yet to come, and a scheduler will not wait long for it.
-            if self._workbook.is_quick(self._metadata):
+            self.owes_workbook = self._options.excel and not self._workbook.is_quick(self._metadata)
+            if self._options.excel and not self.owes_workbook:
                 self._write_last_workbook()
             if self._log.dropped_rows:
                 warn(f"{counted(self._log.dropped_rows, 'row')} could not be kept, and the log lacks them.")
@@ -206,12 +206,12 @@ class FileWriter(Writer):
             self._log.close()
 
     def write_last_workbook(self) -> None:
-        if self.owes_workbook and not self._log.is_taken_over:  # A resumed run writes its own.
+        is_owed, self.owes_workbook = self.owes_workbook, False
+        if is_owed and not self._log.is_taken_over:  # A resumed run writes its own.
             self._write_last_workbook()
 
     def _write_last_workbook(self) -> None:
-        is_owed, self.owes_workbook = self.owes_workbook, False
-        if is_owed and (error := self._write_workbook(self.location.path(".xlsx"))):
+        if error := self._write_workbook(self.location.path(".xlsx")):
             self._rescue(error, self._rescue_workbook)
 
     def _write_tables(self) -> Exception | None:

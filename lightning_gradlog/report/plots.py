@@ -127,7 +127,7 @@ def _heat_map(axes: Axes, table: LayerTable) -> None:
 
 def _over_time(axes: Axes, table: LayerTable) -> None:
     """A few layers from evenly spaced depths, and those that findings name."""
-    finite = table.rms.finite
+    finite = table.grid.wide("rms").finite
     drawable = [place for place in table.by_depth if (finite[:, place] > 0).any()]
     even = np.linspace(0, len(drawable) - 1, min(len(drawable), _MOST_LINES)).round().astype(int)
     flagged = [place for place in drawable if table.layers[place].flagged][:2]
@@ -137,7 +137,7 @@ def _over_time(axes: Axes, table: LayerTable) -> None:
     axes.set_ylim(10.0**low, 10.0**high)
     for place, color in zip(chosen, colormaps["plasma"](np.linspace(0, 0.85, len(chosen))), strict=True):
         positive = finite[:, place] > 0
-        _, steps, values = thinned("", table.rms.steps[positive], finite[positive, place])
+        _, steps, values = thinned("", table.grid.steps[positive], finite[positive, place])
         axes.plot(steps, values, color=color, linewidth=1.3, marker="." if len(steps) <= 30 else "")
     if chosen:
         legend = axes.legend(

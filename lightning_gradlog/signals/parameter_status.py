@@ -1,13 +1,13 @@
 """The state of the whole model at a glance, for the parameter table of a log."""
 
-import math
-from typing import Any
+import numpy as np
 
 from ..model.selection import Selection
 from ..options import Options
 from ..step.loop import Loop
 from ..step.signal import Signal
 from ..step.step import Step
+from ..storage.parameters import ParameterRecords
 from ..tensors import moments
 
 
@@ -60,17 +60,19 @@ class ParameterStatus(Signal):
             lambda: self._update_ratios.update({} if step.gradients.skipped else step.update_ratios)
         )
 
-    def records(self) -> list[dict[str, Any]]:
+    def records(self) -> ParameterRecords:
         known = self._unreached | self._measured
         status = [
             s if i in known else "overflow" if i in self._overflowed else "unmonitored"
             for i, s in enumerate(moments.status(self._table).tolist())
         ]
-        records = self._selection.inventory.records(status, moments.rms(self._table))
-        for record in records if self._update_ratios else ():
-            ratio = self._update_ratios.get(record["name"], math.nan)
-            record["update_ratio"] = ratio if math.isfinite(ratio) else None
-        return records
+        inventory, ratios = self._selection.inventory, self._update_ratios
+        more = (
+            {"update_ratio": np.array([ratios.get(name, np.nan) for name in inventory.names])}
+            if ratios
+            else {}
+        )
+        return inventory.records(status, moments.rms(self._table), **more)
 
     def _is_superfluous(self, step: Step) -> bool:
         """The guard's norms stand in only until there is a sample, so that the table agrees with the rows."""

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypedDict
 
@@ -11,6 +11,7 @@ from ..notices import LogError, warn
 from ..schema import FORMAT_VERSION, PARAMETER_COLUMNS, Check, Finding
 from . import files
 from .files import Location
+from .parameters import ParameterRecords
 
 
 class Segment(TypedDict):
@@ -57,9 +58,11 @@ class Metadata:
 
     def as_json(self) -> dict[str, Any]:
         content = {key: value for key, value in vars(self).items() if value is not None}
-        return content | {
-            key: [each._asdict() for each in content[key]] for key in ("findings", "ignored", "checks")
-        }
+        return (
+            content
+            | {"parameters": list(self.parameters)}
+            | {key: [each._asdict() for each in content[key]] for key in ("findings", "ignored", "checks")}
+        )
 
 
 def _tuples(kind: Any, records: Any) -> list[Any]:
@@ -122,8 +125,12 @@ def peek_writer(location: Location) -> str | None:
 
 
 def write_metadata(location: Location, metadata: Metadata) -> None:
+    table = metadata.parameters
+    parameters = table.as_json_text() if isinstance(table, ParameterRecords) else json.dumps(table)
+    rest = replace(metadata, parameters=()).as_json()
+    del rest["parameters"]
     with files.replacing(location.path(".json")) as file:
-        file.write(json.dumps(metadata.as_json(), allow_nan=False, check_circular=False).encode())
+        file.write(f'{json.dumps(rest, allow_nan=False)[:-1]}, "parameters": {parameters}}}'.encode())
 
 
 def _load(path: str) -> Metadata:

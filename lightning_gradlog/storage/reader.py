@@ -1,25 +1,18 @@
 """Finding a log and opening it."""
 
 import os
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import replace
-from itertools import chain
-from typing import Any
-
-import numpy as np
-import pandas as pd
-from pandas.api.types import union_categoricals
 
 from ..notices import LogError, counted, listed, warn
 from ..schema import ROWS, TABLES, Table, side_suffixes
 from . import files
+from .compact import compact_rows
 from .contents import LogContents
 from .files import Location
 from .metadata import Metadata, peek_metadata, read_metadata
 from .resaved.dialect import START_BYTES
 from .resaved.parse import has_log_header
-from .tables import TableSource, concat
+from .tables import TableSource
 
 # Where logs lie under a Trainer's folders, from the nearest to the farthest.
 _SUBFOLDERS = ("gradlog", "version_*/gradlog", "lightning_logs/version_*/gradlog", "mlruns/gradlog")
@@ -33,23 +26,8 @@ def open_log(location: Location, rows_path: str | None = None, *, only_rms: bool
     metadata = read_metadata(location)
     sources = [source(location, table, metadata) for table in TABLES]
     sources[0] = replace(sources[0], path=rows_path or sources[0].path)
-    tables = {ROWS: sources[0].consume(_compact) if only_rms else sources[0].read()}
+    tables = {ROWS: sources[0].consume(compact_rows) if only_rms else sources[0].read()}
     return LogContents(tables | {each.table: each.read() for each in sources[1:]}, metadata, location)
-
-
-def _compact(chunks: Iterable[pd.DataFrame]) -> pd.DataFrame:
-    texts, parts = ROWS.of_type(str), defaultdict[str, list[Any]](list)
-    for chunk in chain([ROWS.empty()], chunks):
-        for column in texts:
-            parts[column].append(pd.Categorical(chunk[column]))
-        for column in ("global_step", "numel"):
-            parts[column].append(pd.to_numeric(chunk[column], downcast="integer").to_numpy())
-        parts["rms"].append(chunk["rms"].to_numpy(copy=True))
-    columns = {
-        name: union_categoricals(parts.pop(name)) if name in texts else np.concatenate(parts.pop(name))
-        for name in list(parts)
-    }
-    return concat(ROWS, [pd.DataFrame(columns, copy=False)])
 
 
 def source(location: Location, table: Table, metadata: Metadata) -> TableSource:

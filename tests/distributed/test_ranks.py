@@ -16,14 +16,13 @@ from torch.nn import functional as F
 from lightning_gradlog import read
 from tests.distributed.scenarios import DATA, LAYERS, MESHES_RUN, SCENARIOS, Lopsided, Net, needs_mesh, share
 from tests.reference import assert_rows, by_hand, every, in_windows, mse, plain_loop, statistics
-from tests.training import finish, python
+from tests.training import LOOPBACK, finish, python
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="set up for Linux"),
     pytest.mark.xdist_group("ranks"),
 ]
 
-LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 ON_FOUR = ["fsdp_hybrid", "fsdp2_on_4", "fsdp2_and_tensor_parallel"]
 ON_TWO = [name for name in SCENARIOS if name not in (*ON_FOUR, "dying", "two_nodes")]
 WINDOWS = in_windows([[tensor.double() for tensor in batch] for batch in DATA], 2)

@@ -11,6 +11,7 @@ import os
 import re
 import sys
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -60,11 +61,18 @@ def trainings():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             frame = fit(module, batches(5), *callbacks, **options).frame
-        yield {
-            "weights": [parameter.tolist() for parameter in module.parameters()],
-            "gradients": frame.query("kind == 'grad'")["rms"].fillna(-1).tolist(),
-            "warnings": [str(w.message) for w in caught if w.category.__name__ == "GradlogWarning"],
-        }
+        yield outcome(module, frame, caught)
+    module = Logging(mlp())
+    frame = fit(module, batches(4), monitor(track=kinds), strategy="ddp_fork", devices=2).frame
+    yield outcome(module, frame, [])
+
+
+def outcome(module, frame, caught):
+    return {
+        "weights": [parameter.tolist() for parameter in module.parameters()],
+        "gradients": frame.query("kind == 'grad'")["rms"].fillna(-1).tolist(),
+        "warnings": [str(w.message) for w in caught if w.category.__name__ == "GradlogWarning"],
+    }
 
 
 def without(name):
@@ -85,7 +93,8 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     os.environ["GRADLOG_KERNEL"] = "torch"
     names = ["", *private_names()]
-    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        Path("outcomes.json").write_text(
-            json.dumps(dict(zip(names, pool.map(without, names, 1), strict=True)))
-        )
+    outcomes = {}
+    for name in names:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            outcomes[name] = pool.submit(without, name).result()
+    Path("outcomes.json").write_text(json.dumps(outcomes))

@@ -11,14 +11,14 @@ import pytest
 
 from lightning_gradlog import read
 from tests.reference import assert_rows, plain_loop, singly
-from tests.training import Module, batches, finish, fit, mlp, monitor, python
+from tests.training import LOOPBACK, Module, batches, finish, fit, mlp, monitor, python
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork and limits on file sizes")
 
 
 @posix_only
 def test_no_private_name_that_moves_costs_the_training_or_its_gradient_rows():
-    finish(python("-m", "tests.recording.moved_names"))
+    finish(python("-m", "tests.recording.moved_names", env=LOOPBACK))
     outcomes = json.loads(Path("outcomes.json").read_text())
     intact = outcomes.pop("")
     assert {"_results", "_foreach_norm", "_python_dispatch", "_per_optimizer_states"} < outcomes.keys()
@@ -49,6 +49,13 @@ def test_without_a_working_numba_torch_measures():
     for file in Path("cache").rglob("*.nbc"):
         file.write_bytes(file.read_bytes()[:100])
     assert train_with_numba("truncated") == 1
+
+
+@posix_only
+def test_two_ranks_train_on_without_a_working_numba():
+    script = "fit(Module(), batches(1) * 6, monitor(), strategy='ddp_fork', devices=2)"
+    finish(python("-c", f"from tests.training import *\n{script}", env=LOOPBACK | {"NUMBA_DISABLE_JIT": "1"}))
+    assert_rows(read("log").frame, plain_loop(mlp(), singly(batches(1) * 3))["grad"])
 
 
 def test_a_closed_stderr_does_not_end_the_training(monkeypatch):

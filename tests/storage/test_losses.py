@@ -16,7 +16,7 @@ from lightning_gradlog import GradientRecorder, GradlogWarning, NonFiniteError, 
 from lightning_gradlog.cli import main
 from lightning_gradlog.recording import writer
 from lightning_gradlog.storage import claims, files, tables
-from tests.reference import mse
+from tests.reference import assert_rows, mse, plain_loop, singly
 from tests.training import At, Module, batches, fit, loader, mlp, monitor, trainer
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs open files that outlive their folder")
@@ -158,6 +158,16 @@ def test_a_step_whose_error_is_caught_is_logged_once(loop):
     assert [*zip(frame["global_step"], frame["status"], strict=True)] == [
         *enumerate(["ok", "nonfinite", "ok", "ok"])
     ]
+
+
+def test_a_second_fit_after_the_error_takes_the_step_again_and_sets_its_nan_rows_aside():
+    watcher, module = monitor(on_nonfinite="raise"), Module()
+    runner = trainer(watcher, max_epochs=2, max_steps=3)
+    with pytest.raises(NonFiniteError):
+        runner.fit(module, loader([SAME[0], (SAME[0][0], SAME[0][1] * math.nan)]))
+    runner.fit(module, loader(SAME))
+    assert_rows(watcher.frame, plain_loop(mlp(), singly(SAME[:3]))["grad"])
+    assert Path("log/gradients.superseded.csv").read_text().count(",nonfinite,") == 4 + 1
 
 
 def test_a_checkpoint_in_the_middle_of_a_read_does_not_show_rows_twice(monkeypatch):
