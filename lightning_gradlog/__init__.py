@@ -15,9 +15,11 @@ _HOMES = {
     "NonFiniteError": "notices",
     "Run": "run",
     "draw_graph": "graph.draw",
+    "list_runs": "runs",
     "parameter_table": "model.table",
     "read": "run",
     "watch": "signals.activations.module_hooks",
+    "watch_losses": "signals.rival_losses",
 }
 __all__ = sorted(_HOMES)
 
@@ -33,7 +35,9 @@ if TYPE_CHECKING:
     from .notices import GradlogWarning as GradlogWarning, NonFiniteError as NonFiniteError
     from .recorder import GradientRecorder as GradientRecorder
     from .run import Run as Run, read as read
+    from .runs import list_runs as list_runs
     from .signals.activations.module_hooks import watch as watch
+    from .signals.rival_losses import watch_losses as watch_losses
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from .notices import GradlogWarning, ProgressBar, import_extra, say, warn
 from .version import __version__
@@ -22,7 +22,7 @@ _MISTAKES = (ValueError, OSError, ImportError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit code: 0, 1 if `show --check` finds a problem, 2 for a mistake."""
+    """Run a command and return its exit code: 0, 1 if `--check` finds a problem, 2 for a mistake."""
     with warnings.catch_warnings():
         warnings.simplefilter("default", GradlogWarning)
         warnings.showwarning = lambda message, *_: _complain("warning", message)
@@ -45,7 +45,7 @@ def _show(options: argparse.Namespace) -> int:
     from .report import show
 
     log = _open(options.path, options, only_rms=True)
-    say(show.as_json(log) if options.json else show.as_text(log))
+    say(show.as_json(log) if options.json else show.as_text(log, in_full=options.all))
     if options.check and not verdict.was_checked(log):
         warn("This log records no checks, so --check has nothing to judge.")
     elif options.check and log.metadata.state == "failed" and not verdict.is_alarming(log):
@@ -54,16 +54,17 @@ def _show(options: argparse.Namespace) -> int:
 
 
 def _export(options: argparse.Namespace) -> None:
+    from .analysis.filters import why_no_column
     from .report import export
     from .schema import STATS
     from .storage import files
 
     for stat in options.stat:
-        if stat not in STATS:
-            raise ValueError(f"There is no statistic {stat!r}. Choose from {', '.join(STATS)}.")
+        if stat not in (*STATS, "cosine"):
+            raise ValueError(why_no_column(stat))
     path = files.normalize(options.output)
     delimiters = export.delimiters_for(path, options.sep, options.decimal)
-    _check_tensor_options(options)
+    _check_export_options(options, export.suffix_of(path))
     log = _open(options.path, None if options.tensor else options)
     export.refuse_to_overwrite_a_log(log, path)
     with _writing(options.output) as progress:
@@ -72,11 +73,21 @@ def _export(options: argparse.Namespace) -> None:
             export.export_tensor(log, path, options.tensor, options.step, kind, delimiters, progress)
         elif delimiters:
             export.export_table(log, path, options.kind, options.stat, delimiters, progress)
+        elif export.suffix_of(path) == ".html":
+            export.export_page(log, path)
+        elif export.suffix_of(path) == ".parquet":
+            export.export_rows(log, path, options.stat)
         else:
             export.export_workbook(log, path, options.stat, progress)
 
 
-def _check_tensor_options(options: argparse.Namespace) -> None:
+def _check_export_options(options: argparse.Namespace, suffix: str) -> None:
+    if suffix in (".html", ".parquet") and options.tensor is not None:
+        raise ValueError("--tensor writes a table. End the file's name in .xlsx, .csv or .tsv.")
+    if (suffix == ".html" and options.stat) or (suffix == ".parquet" and "cosine" in options.stat):
+        raise ValueError(
+            f"A {suffix} file cannot be given --stat {options.stat[-1]}. Drop it, or write .xlsx."
+        )
     if options.tensor is None:
         if options.step is not None:
             raise ValueError(
@@ -84,6 +95,25 @@ def _check_tensor_options(options: argparse.Namespace) -> None:
             )
     elif options.include or options.exclude or options.steps or options.stat or len(options.kind) > 1:
         raise ValueError("--tensor writes one whole tensor. Choose it with --step and one --kind only.")
+
+
+def _runs(options: argparse.Namespace) -> int:
+    from .report import export, runs as report
+    from .runs import run_table
+    from .storage import files
+    from .storage.contents import LogContents
+
+    with _reading(options.path):
+        runs = run_table(folder := files.normalize(options.path), options.ignore)
+    if options.output:
+        export.refuse_to_overwrite_a_log(LogContents(), files.normalize(options.output))
+        with _writing(options.output):
+            export.export_frame(runs, files.normalize(options.output), "Runs")
+    else:
+        say(report.as_json(runs) if options.json else report.as_text(runs, folder))
+    if options.check and (unjudged := int(runs["verdict"].isin(["not checked", "no verdict"]).sum())):
+        warn(f"{unjudged:,} of these runs ended early or record no checks, so --check cannot vouch for them.")
+    return _FOUND if options.check and (runs["errors"] + runs["warnings"]).any() else 0
 
 
 def _plot(options: argparse.Namespace) -> None:
@@ -112,22 +142,28 @@ def _open(path: str, filters: argparse.Namespace | None, *, only_rms: bool = Fal
     from .analysis.filters import narrowed
     from .diagnosis.ignore import ignoring, parse_ignore
     from .diagnosis.rules import RULES
-    from .storage.files import is_remote, normalize
+    from .storage.files import normalize
     from .storage.reader import locate, open_log
 
-    try:
+    with _reading(path):
         log = open_log(*locate(normalize(path)), only_rms=only_rms)
-    except Exception as error:
-        # The clients of object stores have exceptions of their own, for missing credentials and the like.
-        if isinstance(error, _MISTAKES) or not is_remote(path):
-            raise
-        raise OSError(f"Cannot read {path}: {error}. Check the address and your credentials.") from error
     if filters is None:
         return log
     # A log from a later release may have rules that this one does not know.
     rules = {rule.id for rule in RULES} | {finding.rule for finding in log.metadata.findings}
     log = replace(log, metadata=ignoring(log.metadata, parse_ignore(filters.ignore, rules, "--ignore")))
     return narrowed(log, filters.include, filters.exclude, filters.kind, filters.steps)
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[None]:
+    """The clients of object stores have exceptions of their own, for missing credentials and the like."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, _MISTAKES) or "://" not in path:
+            raise
+        raise OSError(f"Cannot read {path}: {error}. Check the address and your credentials.") from error
 
 
 @contextmanager
@@ -175,9 +211,22 @@ def _parser() -> argparse.ArgumentParser:
     show = add("show", _show, "print the findings and the layer table", "path")
     show.add_argument("--json", action="store_true", help="print JSON instead of text")
     show.add_argument("--check", action="store_true", help="exit with 1 if there is a warning or an error")
+    show.add_argument("--all", action="store_true", help="list every layer of a large model too")
 
-    export = add("export", _export, "write the full workbook, a wide table or a whole tensor", "path")
-    export.add_argument("-o", "--output", required=True, metavar="FILE", help="an .xlsx, .csv or .tsv file")
+    text = "list all logs under a folder, with their verdicts"
+    runs = commands.add_parser("runs", help=text, description=f"{text.capitalize()}.", allow_abbrev=False)
+    runs.set_defaults(command=_runs)
+    runs.add_argument("path", metavar="PATH", help="a folder such as lightning_logs")
+    runs.add_argument("--check", action="store_true", help="exit with 1 if any run has a warning or an error")
+    form = runs.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON instead of text")
+    form.add_argument("-o", "--output", metavar="FILE", help="write an .xlsx, .csv, .tsv or .parquet file")
+    _add_ignore(runs)
+
+    export = add("export", _export, "write a workbook, a web page, a table or a whole tensor", "path")
+    export.add_argument(
+        "-o", "--output", required=True, metavar="FILE", help="an .xlsx, .html, .csv, .tsv or .parquet file"
+    )
     export.add_argument(
         "--stat", action="append", default=[], help="a statistic, such as rms; may be repeated"
     )
@@ -205,11 +254,15 @@ def _add_filters(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--include", action="append", default=[], metavar="PATTERN", help="only these names")
     group.add_argument("--exclude", action="append", default=[], metavar="PATTERN", help="not these names")
     group.add_argument("--kind", action="append", default=[], help="only this kind, such as grad or output")
-    group.add_argument(
-        "--ignore", action="append", default=[], metavar="RULE[:PATTERN]", help="accept these findings"
-    )
+    _add_ignore(group)
     group.add_argument(
         "--steps", type=_steps, metavar="FIRST:LAST", help="such as 100:500, 100:, :500 or 100"
+    )
+
+
+def _add_ignore(parser: Any) -> None:
+    parser.add_argument(
+        "--ignore", action="append", default=[], metavar="RULE[:PATTERN]", help="accept these findings"
     )
 
 

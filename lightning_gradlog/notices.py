@@ -71,6 +71,13 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
+def coverage(selected: int, total: int, frozen: int, noun: str) -> str:
+    """`4 of 56 tensors`, or `180 of 180 trainable tensors (272 frozen)`."""
+    if not frozen or frozen == total:
+        return f"{selected:,} of {counted(total, noun)}"
+    return f"{selected:,} of {counted(total - frozen, 'trainable tensor')} ({frozen:,} frozen)"
+
+
 def listed(names: Iterable[str], most: int = 3) -> str:
     """`'a', 'b', 'c' and 4 more`."""
     names = list(names)

@@ -13,7 +13,7 @@ from .model.inventory import Inventory
 from .model.patterns import Pattern, as_plain, describe, parse_patterns
 from .model.selection import Selection
 from .notices import listed
-from .schema import KINDS, MODULE_KINDS, STATS, side_suffixes
+from .schema import EXTRA_STATS, KINDS, MODULE_KINDS, STATS
 from .storage import files
 
 
@@ -44,7 +44,7 @@ class Options:
             include=parse_patterns("include", given["include"], required=True),
             exclude=parse_patterns("exclude", given["exclude"]),
             track=tuple(sorted(_choices("track", given["track"], KINDS), key=KINDS.index)),
-            stats=_choices("stats", given["stats"], STATS),
+            stats=_choices("stats", given["stats"], STATS + EXTRA_STATS),
             every_n_steps=None if every is None else _interval("every_n_steps", every),
             flush_every_n_steps=_interval("flush_every_n_steps", given["flush_every_n_steps"]),
             dirpath=_folder(given["dirpath"]),
@@ -59,6 +59,15 @@ class Options:
 
     def tracks(self, *kinds: str) -> bool:
         return any(kind in self.track for kind in kinds)
+
+    @property
+    def bin_unit(self) -> float | None:
+        """For the `measure` of tensors that are not scaled."""
+        return 1.0 if "histogram" in self.stats else None
+
+    @property
+    def extra_scalars(self) -> list[str]:
+        return [stat for stat in self.stats if stat in ("cosine", "noise_scale")]
 
     def select(self, inventory: Inventory, *, as_one: bool = False) -> Selection:
         patterns = self.include, self.exclude, self.save_tensors
@@ -124,7 +133,6 @@ def _stem(name: object) -> str:
             f"`name` is the stem of the log's files, and {name!r} cannot be part of a file name. "
             "Use a short word such as 'gradients', and give the folder as `dirpath`."
         )
-    tables = "|".join(suffix.split(".")[1] for suffix in side_suffixes())
-    if ending := re.search(rf"\.(csv|xlsx|json|superseded|tensors|{tables})$", name, re.IGNORECASE):
+    if ending := re.search(r"\.(csv|xlsx|json|superseded|tensors|scalars)$", name, re.IGNORECASE):
         raise ValueError(f"`name` gets its endings from the log. Use name={name[: ending.start()]!r}.")
     return name

@@ -15,11 +15,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from .diagnosis.evidence import Batches
 from .model.inventory import as_optimizers
 from .model.patterns import Patterns
 from .notices import NonFiniteError, warn
 from .options import Options
 from .recording.frontend import FrontEnd, with_session
+from .recording.hyperparameters import of_optimizers
 from .recording.session import Session
 from .recording.writer import Start
 from .schema import DEFAULT_STATS
@@ -82,7 +84,7 @@ class GradientRecorder(FrontEnd):
         options = Options.checked(locals())
         # Fabric wraps the optimizer, and keeps the scaler in the precision plugin of its wrapped module.
         self._optimizers = [getattr(each, "optimizer", each) for each in as_optimizers(optimizer)]
-        self._model = model
+        self._model, self._reserved = model, options.extra_scalars
         self._is_closed = False
         self._hooks: list[RemovableHandle] = []
         self._optimizers_done = 0
@@ -107,6 +109,7 @@ class GradientRecorder(FrontEnd):
             device=lambda: next(model.parameters(), torch.empty(0)).device,
             scaler=scaler or _fabric_scaler(model),
             is_plain=True,
+            hyperparameters=of_optimizers(self._optimizers),
         )
         session = Session(options, loop, Start(self._place[0], 0, {}))
         self._begin(session)
@@ -122,7 +125,8 @@ class GradientRecorder(FrontEnd):
         Args:
             loss: The step's loss, unscaled.
             epoch: For the log's `epoch` column.
-            **scalars: More numbers to log with this step, such as the parts of the loss.
+            **scalars: More numbers to log with this step, such as the parts of the loss. `batch_idx`,
+                the step's first batch, and `batches`, their number, also go into findings and `Run.steps`.
         """
         if self._is_closed:
             raise RuntimeError(
@@ -134,7 +138,7 @@ class GradientRecorder(FrontEnd):
                 "its collectives. Give all ranks the same number of steps, as DistributedSampler does."
             )
         numbers = {
-            name: _as_number(name, value)
+            f"logged/{name}" if name in self._reserved else name: _as_number(name, value)
             for name, value in ({"loss": loss} | scalars).items()
             if value is not None
         }
@@ -176,6 +180,8 @@ class GradientRecorder(FrontEnd):
     def _step(self, session: Session, numbers: dict[str, Tensor | float], epoch: int) -> None:
         if "loss" in numbers:
             session.log_loss(numbers.pop("loss"))
+        if isinstance(first := numbers.get("batch_idx"), float) and first.is_integer():
+            session.log_batches(Batches(epoch, int(first), int(numbers.get("batches", 1))))
         session.log(numbers)
         self._optimizers_done = 0
         try:

@@ -8,12 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from .analysis.filters import narrowed, why_absent
+from .analysis.filters import cosine_rows, narrowed, why_absent, why_no_column
+from .analysis.groups import GroupSummary
+from .analysis.histograms import magnitudes_of, one_histogram
 from .analysis.order import in_model_order, in_scalar_order
+from .analysis.overview import Overview
 from .analysis.parameters import parameter_frame
 from .globs import TextPatterns
-from .notices import import_extra, listed
-from .schema import FINDING_COLUMNS, KINDS, ROWS, SCALARS, STATS, TABLES, Check, Finding
+from .notices import import_extra
+from .report.notebook import as_html
+from .schema import FINDING_COLUMNS, KINDS, LOSSES, ROWS, SCALARS, STATS, STEPS, TABLES, Check, Finding
 from .storage import files
 from .storage.contents import LogContents
 from .storage.files import Location
@@ -62,6 +66,9 @@ class Run:
         steps, names = self.frame["global_step"].nunique(), self.frame["name"].nunique()
         return f"<Run {self.path}: {steps} steps, {names} names, {len(self.findings)} findings>"
 
+    def _repr_html_(self) -> str:
+        return as_html(Overview(self._contents))
+
     def __getstate__(self) -> dict[str, Any]:
         """Frames and plain values, so that a pickle does not depend on how the package is laid out."""
         log = self._contents
@@ -90,8 +97,11 @@ class Run:
 
     def wide(self, stat: str, kind: str = "grad") -> pd.DataFrame:
         """One statistic, with a row per step and a column per name, in model order."""
+        if stat == "cosine":
+            rows = cosine_rows(self._contents, kind)
+            return _pivot(rows, stat, in_model_order(self._contents, rows, kind))
         if stat not in (*STATS, "numel", "status"):
-            raise ValueError(f"There is no statistic {stat!r}. Choose from {listed(STATS, len(STATS))}.")
+            raise ValueError(why_no_column(stat))
         rows = self.frame.loc[self.frame["kind"] == kind, ["global_step", "name", stat]]
         if kind not in KINDS or (rows.empty and len(self.frame)):
             raise ValueError(why_absent(kind, list(self.frame["kind"].unique())))
@@ -102,6 +112,41 @@ class Run:
         """A row per step: `loss`, `lr`, `grad_norm`, `loss_scale` and whatever the module logged."""
         rows = self._contents.scalars
         return _pivot(rows, "value", in_scalar_order(list(rows["name"].unique())))
+
+    @cached_property
+    def steps(self) -> pd.DataFrame:
+        """A row per optimizer step: its batches, its loss, and its total norm before and after clipping."""
+        rows = (
+            self._contents.table(STEPS).drop_duplicates("global_step", keep="last").set_index("global_step")
+        )
+        return rows.astype({"batch_idx": "Int64", "batches": "Int64", "skipped": bool, "nonfinite": bool})
+
+    @cached_property
+    def losses(self) -> pd.DataFrame:
+        """For each sample and each pair of terms from `watch_losses`, their gradients' norms and cosine."""
+        return self._contents.table(LOSSES).drop(columns="epoch")
+
+    def histogram(self, name: str, step: int | None = None, kind: str = "grad") -> pd.DataFrame:
+        """A tensor's `count` of values in each bin from `low` to `high`, by default at its last sample."""
+        return one_histogram(self._contents, name, step, kind)
+
+    def underflow(self, kind: str = "grad") -> pd.DataFrame:
+        """For each name, the share of its nonzero values that are too small for float16 and for float8."""
+        return magnitudes_of(self._contents, kind).underflow().drop(columns="values")
+
+    def layers(self, kind: str = "grad") -> pd.DataFrame:
+        """A row per name: its `block` and `role`, its status, its RMS over the run, and its findings."""
+        return Overview(self._contents).layer_frame(kind)
+
+    def blocks(self, stat: str = "rms", kind: str = "grad") -> pd.DataFrame:
+        """One statistic's median over the steps, with a row per block and a column per role."""
+        return Overview(self._contents).block_frame(stat, kind)
+
+    @cached_property
+    def groups(self) -> pd.DataFrame:
+        """A row per parameter group of the optimizers: its name, its rate, its gradients and its updates."""
+        frame = pd.DataFrame(Overview(self._contents).groups, columns=list(GroupSummary._fields))
+        return frame.astype(dict.fromkeys(GroupSummary._fields[5:], "float64"))
 
     @cached_property
     def parameters(self) -> pd.DataFrame:

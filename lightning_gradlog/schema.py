@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from . import bins
+
 FORMAT_VERSION = 1
 
 PARAMETER_KINDS = ("grad", "weight", "update")
@@ -18,6 +20,8 @@ KINDS = PARAMETER_KINDS + MODULE_KINDS
 # These are the columns of `{name}.csv`, and never change. A new measurement gets a table of its own.
 STATS = ("mean", "std", "rms", "norm", "abs_mean", "abs_max", "min", "max", "zero_frac", "nonfinite")
 DEFAULT_STATS = ("rms", "mean", "norm")
+# These cost extra, and are measured only if `stats` names them.
+EXTRA_STATS = ("histogram", "cosine", "noise_scale")
 STATUSES = ("ok", "zero", "nonfinite", "overflow", "no_grad")
 FINDING_COLUMNS = ("rule", "severity", "name", "first_step", "message")
 OWN_SCALARS = ("loss", "lr", "grad_norm", "loss_scale")
@@ -63,6 +67,15 @@ class Check(NamedTuple):
     reason: str
 
 
+class Group(NamedTuple):
+    """A parameter group of an optimizer. `scalar` is the name under which its learning rate is logged."""
+
+    optimizer: int
+    group: int
+    name: str
+    scalar: str
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
     """One of a log's CSV files. Its first columns are `global_step` and `epoch`.
@@ -71,11 +84,13 @@ class Table:
         suffix: The ending of the file's name.
         columns: The other columns, each with its type: `str`, `"int64"` or `"float64"`.
         key: The columns that tell the rows of one step apart.
+        has_gaps: A float cell may be empty. The last column is then an integer, so that a short line shows.
     """
 
     suffix: str
     columns: dict[str, Any]
     key: tuple[str, ...]
+    has_gaps: bool = False
 
     @cached_property
     def dtypes(self) -> dict[str, Any]:
@@ -108,8 +123,29 @@ ROWS = Table(
 )
 SCALARS = Table(".scalars.csv", {"name": str, "value": "float64"}, key=("name",))
 
-# Every log has the first two. Another table's file exists only if a signal of the run fills it.
-TABLES = [ROWS, SCALARS]
+STEPS = Table(
+    ".steps.csv",
+    dict.fromkeys(["batch_idx", "batches"], "float64")
+    | {"optimizer": "int64"}
+    | dict.fromkeys(["lr", "loss", "grad_norm", "total_norm", "applied_norm"], "float64")
+    | {"skipped": "int64", "nonfinite": "int64"},
+    key=(),
+    has_gaps=True,
+)
+COSINES = Table(".cosines.csv", {"name": str, "cosine": "float64"}, key=("name",))
+HISTOGRAMS = Table(".histograms.csv", {"kind": str, "name": str, "counts": str}, key=("kind", "name"))
+LOSSES = Table(
+    ".losses.csv",
+    {"a": str, "b": str} | dict.fromkeys(["norm_a", "norm_b", "cosine"], "float64"),
+    key=("a", "b"),
+)
+# Every log has the first two. Another table's file is made when it gets its first row.
+TABLES = [ROWS, SCALARS, STEPS, COSINES, HISTOGRAMS, LOSSES]
+
+
+def sheet_stats(stats: Iterable[str]) -> list[str]:
+    """Those of a run's `stats` that are columns of its rows, or else the RMS."""
+    return [stat for stat in stats if stat in STATS] or ["rms"]
 
 
 def side_suffixes() -> tuple[str, ...]:
@@ -145,7 +181,23 @@ class Statistics(NamedTuple):
         return [row_line(step, epoch, self.kind, *record) for record in records]
 
 
-Rows = Records | Statistics
+class Histograms(NamedTuple):
+    """The rows of `HISTOGRAMS` for one kind at one step. `counts` has a column for each bin."""
+
+    kind: str
+    names: Sequence[str]
+    counts: Integers
+
+    @property
+    def table(self) -> Table:
+        return HISTOGRAMS
+
+    def lines(self, step: int, epoch: int) -> list[str]:
+        cells = zip(map(_name_cell, self.names), bins.as_texts(self.counts), strict=True)
+        return [f"{step},{epoch},{self.kind},{name},{counts}\n" for name, counts in cells]
+
+
+Rows = Records | Statistics | Histograms
 
 
 # What a spreadsheet or pandas would take for a formula, a number, a date, a truth value or a gap.
@@ -180,7 +232,11 @@ def _name_cell(name: str) -> str:
     return '"' + cell.replace('"', '""') + '"' if re.search('[",;]', cell) else cell
 
 
-_CELLS: dict[Any, Any] = {str: _name_cell, "int64": "%d".__mod__, "float64": lambda value: repr(float(value))}
+def _float_cell(value: float | None) -> str:
+    return "" if value is None else repr(value if type(value) is int else float(value))
+
+
+_CELLS: dict[Any, Any] = {str: _name_cell, "int64": "%d".__mod__, "float64": _float_cell}
 
 # Nine digits give back a float32 exactly. NaN is written as `nan`; a missing number is an empty cell.
 _MEASURED = "%.9g," * (len(STATS) - 1) + "%d"
@@ -197,6 +253,8 @@ def row_line(
 
 def frame_lines(table: Table, frame: pd.DataFrame) -> list[str]:
     """The lines that hold a frame of this table."""
+    if table.has_gaps:
+        frame = frame.astype(object).where(frame.notna(), None)
     records = zip(*(frame[column].tolist() for column in table.dtypes), strict=True)
     if table is not ROWS:
         return [table.line(*record) for record in records]

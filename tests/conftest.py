@@ -27,3 +27,21 @@ def kernel(request, monkeypatch):
     if request.param == "accelerator":
         monkeypatch.setattr("lightning_gradlog.tensors.kernel_torch.is_host", lambda device: False)
     return request.param
+
+
+@pytest.fixture
+def mlflow(monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    return pytest.importorskip("mlflow")
+
+
+@pytest.fixture
+def wandb(monkeypatch, tmp_path):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for folder in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(folder, str(tmp_path))
+    module = pytest.importorskip("wandb")
+    yield module
+    module.teardown()

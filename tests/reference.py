@@ -1,5 +1,6 @@
 """Expected values, from plain PyTorch loops and numpy in float64. Nothing here uses the library."""
 
+import re
 from collections import defaultdict
 
 import numpy as np
@@ -142,3 +143,67 @@ def in_windows(batches, size):
 
 def every(n, by_step):
     return {step: value for step, value in by_step.items() if step % n == 0}
+
+
+def cosine(a, b):
+    a, b = values_of(a), values_of(b)
+    return a @ b / np.sqrt((a @ a) * (b @ b))
+
+
+def assert_histogram(table, tensors, slack=0):
+    """Count the values within each bin's own edges. `slack` of them may have been rounded over an edge."""
+    x = values_of(tensors)
+    x = x[np.isfinite(x)]
+    assert table["count"].sum() == x.size
+    expected = [
+        (x == 0).sum()
+        if low == high
+        else ((x >= low) & (x < high) if high > 0 else (x > low) & (x <= high)).sum()
+        for low, high in zip(table["low"], table["high"], strict=True)
+    ]
+    assert np.abs(table["count"] - expected).sum() <= 2 * slack
+
+
+def terms_of(net, windows, loss=mse):
+    """Train with SGD. For each step, the gradient of each micro-batch's own loss, as a row of a matrix."""
+    optimizer, found = torch.optim.SGD(net.parameters(), 0.1), []
+    for window in windows:
+        terms = [torch.autograd.grad(loss(net, batch), list(net.parameters())) for batch in window]
+        found.append(np.array([values_of(list(term)) for term in terms]))
+        for parameter, *parts in zip(net.parameters(), *terms, strict=True):
+            parameter.grad = sum(parts) / len(parts)
+        optimizer.step()
+    return found
+
+
+def noise_scales(terms_by_sample, decay=0.95):
+    """From the variance of the micro-batches. NaN while the true gradient's estimate is not positive."""
+    signal = noise = 0
+    for terms in terms_by_sample:
+        variance = terms.var(axis=0, ddof=1).sum() / len(terms)
+        signal, noise = decay * signal + (terms.mean(axis=0) ** 2).sum() - variance, decay * noise + variance
+        yield noise / signal if signal > 0 else np.nan
+
+
+def rivalries(net, windows, terms, part="", clip=None):
+    """Train with SGD on the sum of two terms. For each step, their gradients' norms and cosine."""
+    optimizer, found = torch.optim.SGD(net.parameters(), 0.1), []
+    for window in windows:
+        both = []
+        for names in ([0], [1], [0, 1]):
+            net.zero_grad()
+            for batch in window:
+                (sum(list(terms(net, batch).values())[name] for name in names) / len(window)).backward()
+            both.append(
+                {
+                    name: g.clone()
+                    for name, g in gradients(net).items()
+                    if g is not None and re.search(part, name)
+                }
+            )
+        a, b = ([each[name] for name in both[0] if name in both[1]] for each in both[:2])
+        found.append([statistics(a)["norm"], statistics(b)["norm"], cosine(a, b)])
+        if clip:
+            torch.nn.utils.clip_grad_norm_(net.parameters(), clip)
+        optimizer.step()
+    return found

@@ -38,7 +38,7 @@ def test_show_prints_findings_checks_and_layers(gradlog):
     assert "WARNING vanishing: Try ReLU." in out
     assert 'Could not run: dead_units: needs track="output".' in out
     assert "3 rows had to be dropped" in out
-    assert cells(out, "stem.weight")[:5] == ["ok", "1.00e-09", "2.00e-09", "2.00e-09", "4.00e-09"]
+    assert cells(out, "stem.weight")[:5] == ["warning", "1.00e-09", "2.00e-09", "2.00e-09", "4.00e-09"]
     assert cells(out, "head.weight")[:5] == ["nonfinite", "5.00e-01", "3.75e-01", "NaN", "5.00e-01"]
     assert cells(out, "spare") == ["no_grad", "-", "-", "-", "-"]
     assert out.index("stem.weight") < out.index("head.weight")
@@ -141,6 +141,14 @@ def test_compare_says_why_runs_have_nothing_in_common(gradlog, tmp_path, lines, 
         ("", "required: COMMAND"),
         ("shw sick", "invalid choice"),
         ("show sick --jso", "unrecognized arguments"),
+        ("export sick -o a.html --stat rms", "cannot be given --stat rms"),
+        ("export sick -o a.parquet --tensor w", "--tensor writes a table"),
+        ("export sick -o a.csv --stat cosine", "add 'cosine' to `stats`"),
+        ("export sick -o a.csv --stat histogram", "run.histogram(name)"),
+        ("runs nowhere", "does not exist"),
+        ("runs sick -o a.html", "Cannot tell the format"),
+        ("runs sick -o sick/gradients.csv", "is part of a log"),
+        ("runs sick --ignore spik", "spike"),
         ("show nowhere", "does not exist"),
         ("show .", "There is no log in"),
         ("show sick --include stem.wieght", "Closest: 'stem.weight'"),
@@ -152,7 +160,7 @@ def test_compare_says_why_runs_have_nothing_in_common(gradlog, tmp_path, lines, 
         ("show sick --steps 9:1", "not a range of steps"),
         ("show sick --steps 12", "the nearest is 10"),
         ("export sick", "required: -o"),
-        ("export sick -o a.xls", "End its name in .xlsx, .csv or .tsv"),
+        ("export sick -o a.xls", "End its name in .xlsx, .csv, .tsv"),
         ("export sick -o a.csv --stat average", "There is no statistic 'average'"),
         ("export sick -o a.csv --sep , --decimal ,", "both separator and decimal mark"),
         ("export sick -o a.csv --sep e", "cannot separate cells"),
@@ -223,4 +231,4 @@ for command in ["show sick", "compare sick sick", "export sick -o a.xlsx", "plot
     print(main(command.split()), sorted(heavy & set(sys.modules)), file=sys.stderr)
 """
     lines = [line for line in python("-c", script).stderr.splitlines() if line[0].isdigit()]
-    assert lines == ["0 []", "0 []", "0 []", "0 ['matplotlib']"]
+    assert lines == ["0 []", "0 []", "0 ['openpyxl']", "0 ['matplotlib', 'openpyxl']"]

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from lightning_gradlog import read
+from lightning_gradlog.cli import main
 from tests.training import ROOT
 
 
@@ -69,6 +71,30 @@ def test_noise(run_example):
 def test_cure(run_example):
     assert "vanishing" in run_example("cure")
     assert [alarms(read(f"runs/{name}")) for name in ("sigmoid", "relu")] == [["vanishing"], []]
+
+
+def test_lora(monkeypatch, capsys):
+    """With a tiny model of the same architecture, and so without a download."""
+    config = transformers.LlamaConfig(
+        vocab_size=256, hidden_size=16, intermediate_size=32, num_hidden_layers=8, num_attention_heads=2
+    )
+    example = runpy.run_path(str(ROOT / "examples" / "lora.py"))
+    example["train"](
+        transformers.LlamaForCausalLM(config), torch.tensor(list(example["TEXT"].encode())), steps=16
+    )
+    main(["show", "runs/lora"])
+    text = capsys.readouterr().out
+    for label in (
+        "Weakest: ",
+        "Clipping: ",
+        "Oscillation: ",
+        "Batch size: ",
+        "Losses: ",
+        "Underflow: ",
+        "\nmlp  ",
+    ):
+        assert label in text
+    assert re.search(r"mlp.down_proj.lora_A .* <- weakest", text)
 
 
 def test_the_first_code_in_the_readme_runs(monkeypatch):

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.training import needs_saved_tensors
+
 ROOT = Path(__file__).parents[1]
 GUIDE = (ROOT / "docs" / "guide.md").read_text(encoding="utf-8")
 SECTIONS = dict(re.findall(r"^## (.+?)\n(.*?)(?=^## |\Z)", GUIDE, re.MULTILINE | re.DOTALL))
@@ -40,6 +42,7 @@ def test_the_guide_and_the_script_have_the_same_questions(questions):
 
 @pytest.mark.filterwarnings("ignore:.(vanishing|dead_units|nonfinite|stuck_weights)")
 @pytest.mark.parametrize("question", QUOTED)
+@needs_saved_tensors
 def test_the_guide_quotes_what_the_script_prints(question, questions, capsys):
     torch.manual_seed(0)
     questions[question]()

@@ -31,6 +31,12 @@ SIGNATURES = {
     "Run.tensor": "self, name, step=None, kind='grad'",
     "Run.plot": "self, include=(), *, exclude=(), kind=None",
     "draw_graph": "output, model, path, *, saved_tensors=False, max_nodes=50",
+    "Run.histogram": "self, name, step=None, kind='grad'",
+    "Run.underflow": "self, kind='grad'",
+    "Run.layers": "self, kind='grad'",
+    "Run.blocks": "self, stat='rms', kind='grad'",
+    "list_runs": "path",
+    "watch_losses": "**terms",
     "parameter_table": "model, optimizer=None, *, totals=False",
     "read": "path",
     "watch": "name, tensor",
@@ -38,7 +44,8 @@ SIGNATURES = {
 FILTERS = "--help --include --exclude --kind --steps --ignore"
 FLAGS = {
     "": "--help --version",
-    "show": f"{FILTERS} --json --check",
+    "show": f"{FILTERS} --json --check --all",
+    "runs": "--help --check --json --ignore -o --output",
     "export": f"{FILTERS} -o --output --stat --sep --decimal --tensor --step",
     "plot": f"{FILTERS} -o --output",
     "compare": f"{FILTERS} --tolerance",
@@ -90,10 +97,30 @@ def test_the_tables_of_a_run_and_the_json_keys_of_show(capsys):
         "name submodel shape dtype numel requires_grad optimizer group status grad_rms aliases"
     )
 
+    assert (
+        " ".join(run.steps)
+        == "epoch batch_idx batches optimizer lr loss grad_norm total_norm applied_norm skipped nonfinite"
+    )
+    assert " ".join(run.losses) == "global_step a b norm_a norm_b cosine"
+    assert (
+        " ".join(run.layers())
+        == "block role status first median last largest update_rms update_ratio findings"
+    )
+    assert (
+        " ".join(run.groups)
+        == "name optimizer group tensors numel largest_lr last_lr grad_rms update_rms update_ratio"
+    )
+    assert (
+        " ".join(lightning_gradlog.list_runs("log"))
+        == "path state steps errors warnings last_loss typical_norm clipped_share verdict started"
+    )
     capsys.readouterr()
     assert main(["show", run.path, "--json"]) == 0
     shown = json.loads(capsys.readouterr().out)
-    assert " ".join(shown) == "path state steps last_step dropped_rows findings ignored checks layers"
+    assert " ".join(shown) == "path state steps last_step dropped_rows findings ignored checks layers groups"
     assert " ".join(shown["findings"][0]) == finding
     assert " ".join(shown["checks"][0]) == "rule ran reason"
-    assert " ".join(shown["layers"][0]) == "kind name status first median last largest update_ratio findings"
+    assert (
+        " ".join(shown["layers"][0])
+        == "kind name status first median last largest update_ratio findings update_rms"
+    )

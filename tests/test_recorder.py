@@ -1,8 +1,11 @@
+import re
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from accelerate import Accelerator
 from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
 from torch import nn
@@ -11,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_gradlog import GradientRecorder, GradlogWarning, NonFiniteError, read
 from lightning_gradlog.schema import KINDS
 from tests.reference import assert_rows, every, in_windows, mse, plain_loop, singly
-from tests.training import Gan, Module, batches, finish, fit, mlp, monitor, python, scaled, sgd
+from tests.training import ROOT, Gan, Module, batches, finish, fit, loader, mlp, monitor, python, scaled, sgd
 
 
 def recorder(net, include="*", **options):
@@ -251,3 +254,22 @@ def test_a_recorder_that_is_never_closed_is_written_when_the_process_ends(ending
     finish(python("-c", SCRIPT + ending), code=code)
     run = read("gradlog/gradients.xlsx")
     assert (run.wide("mean")["bias"].tolist(), run._contents.metadata.state) == ([1, 1, 1], state)
+
+
+def test_the_accelerate_recipe_of_the_manual_logs_whole_unclipped_steps():
+    page = (ROOT / "docs" / "reference" / "plain-loops.md").read_text(encoding="utf-8")
+    [recipe] = [code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "accelerator" in code]
+    net, data = mlp(), [(x, y + 3) for x, y in batches(12)]
+    names = {"model": net, "optimizer": sgd(net), "loader": loader(data), "compute_loss": partial(mse, net)}
+    names["accelerator"] = Accelerator(cpu=True, gradient_accumulation_steps=3)
+    exec(recipe, names := names | {"GradientRecorder": partial(GradientRecorder, every_n_steps=1)})
+    expected = plain_loop(
+        mlp(),
+        in_windows(data, 3),
+        before_update=lambda net: nn.utils.clip_grad_norm_(net.parameters(), 1),
+        prefix="",
+    )
+    run = names["recorder"].run
+    assert_rows(run.frame, expected["grad"])
+    assert run.steps["loss"].to_dict() == pytest.approx(expected["loss"])
+    assert (run.steps["applied_norm"].tolist(), len(run.findings)) == (pytest.approx([1] * 4, rel=1e-5), 0)

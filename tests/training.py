@@ -4,8 +4,10 @@ import os
 import subprocess
 import sys
 from collections import OrderedDict
+from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins import MixedPrecision
@@ -16,6 +18,12 @@ from tests.reference import mse
 
 ROOT = Path(__file__).parent.parent
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+needs_saved_tensors = pytest.mark.skipif(
+    not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"),
+    reason="this torch does not show what a graph saves",
+)
 
 
 def seeded(build, seed=0):
@@ -112,6 +120,13 @@ def fit(module, data, *callbacks, ckpt_path=None, validation=None, **options):
 def scaled(**options):
     """Real float16 loss scaling, on the CPU."""
     return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", **options))
+
+
+def exactly_scaled(init_scale=1024.0, **options):
+    """The scaler without autocast, so that the results are those of float32."""
+    plugin = scaled(init_scale=init_scale, **options)
+    plugin.autocast_context_manager = partial(torch.autocast, "cpu", enabled=False)
+    return plugin
 
 
 def python(*arguments, env=None, **options):

@@ -107,6 +107,15 @@ def scalars_of(log: LogContents, grids: dict[str, Grid]) -> Wide:
     return Wide(steps, order, values, places < 0, overflow)
 
 
+def cosine_wide(rows: pd.DataFrame, grid: Grid) -> Wide:
+    """At the steps and with the names of the gradients' grid."""
+    table = rows.drop_duplicates(["global_step", "name"], keep="last").pivot(
+        index="global_step", columns="name", values="cosine"
+    )
+    values = table.reindex(index=grid.steps, columns=grid.names).to_numpy(dtype=np.float64)
+    return Wide(grid.steps, grid.names, values, np.isnan(values), np.zeros(values.shape, dtype=bool))
+
+
 def _arrange(frame: pd.DataFrame, is_wanted: Mask) -> tuple[Integers, list[str], Integers]:
     """The steps and names of some rows, and where each row belongs. Of duplicates, the last wins."""
     steps, (codes, names) = frame["global_step"].to_numpy(), _factorized(frame["name"])

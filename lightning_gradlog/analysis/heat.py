@@ -1,27 +1,30 @@
-"""The heat map: layers by spans of steps, coloured by the logarithm of RMS."""
+"""Heat maps, coloured by the logarithm of RMS."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..schema import Floats, Integers, Mask
 from .depth import log_range
+from .labels import short_labels
 from .layers import LayerTable
+from .roles import Role, RoleTable
 
 _FEWEST_DECADES = 4
 
 
 class Heat(NamedTuple):
-    """A heat map. Its arrays have a row per layer and a column per span of steps.
+    """A heat map. Its arrays have a row per layer or role, and a column per span of steps or blocks.
 
     Attributes:
-        starts: The first step of each span.
-        largest: The largest finite RMS in the span, or NaN.
+        labels: The first step or block of each span.
+        values: The RMS that stands for the span, or NaN.
         low, high: The powers of ten at the ends of the palette.
     """
 
-    starts: Integers
-    largest: Floats
+    labels: list[str]
+    values: Floats
     nonfinite: Mask
     no_grad: Mask
     low: int
@@ -29,16 +32,17 @@ class Heat(NamedTuple):
 
     @property
     def zero(self) -> Mask:
-        return np.equal(self.largest, 0)
+        return np.equal(self.values, 0)
 
     def shades(self, count: int) -> Integers:
         """Which of `count` colours each positive value gets, and -1 elsewhere."""
-        positive = self.largest > 0
-        share = (np.log10(np.where(positive, self.largest, 1)) - self.low) / (self.high - self.low)
+        positive = self.values > 0
+        share = (np.log10(np.where(positive, self.values, 1)) - self.low) / (self.high - self.low)
         return np.where(positive, np.clip(share * count, 0, count - 1).astype(np.int64), -1)
 
 
 def heat_of(table: LayerTable, most_spans: int) -> Heat:
+    """Layers by steps. A span shows its largest RMS."""
     grid, rms = table.grid, table.grid.wide("rms")
     shown = ~rms.overflow.any(axis=1)
     if not shown.any():
@@ -50,7 +54,38 @@ def heat_of(table: LayerTable, most_spans: int) -> Heat:
     largest = np.fmax.reduceat(rms.finite[shown], edges).T
     nonfinite = np.logical_or.reduceat(grid.has("nonfinite")[shown], edges).T
     no_grad = np.logical_or.reduceat(grid.has("no_grad")[shown], edges).T & np.isnan(largest) & ~nonfinite
-    return Heat(grid.steps[shown][edges], largest, nonfinite, no_grad, *_decades(table, largest))
+    labels = [f"{step:,}" for step in grid.steps[shown][edges]]
+    return Heat(labels, largest, nonfinite, no_grad, *_decades(table, largest))
+
+
+def role_heat(table: RoleTable, roles: Sequence[Role], most_spans: int) -> Heat:
+    """Roles by blocks. A span shows its smallest RMS, so that one starved block is not lost."""
+    blocks = sorted({block for role in roles for block in role.statuses})
+    spans = min(most_spans, len(blocks))
+    span_of = {block: place * spans // len(blocks) for place, block in enumerate(blocks)}
+    values = np.full((len(roles), spans), np.nan)
+    nonfinite, no_grad = np.zeros((2, *values.shape), dtype=bool)
+    for row, role in enumerate(roles):
+        np.fmin.at(values[row], [span_of[block] for block in role.by_block], list(role.by_block.values()))
+        for mask, status in ((nonfinite, "nonfinite"), (no_grad, "no_grad")):
+            mask[row, [span_of[block] for block, own in role.statuses.items() if own == status]] = True
+    labels = short_labels([table.blocks[block] for block in blocks], 4)
+    firsts = np.unique(list(span_of.values()), return_index=True)[1]
+    matrices = values[[role.is_matrix for role in roles]]
+    return Heat(
+        [labels[first] for first in firsts],
+        values,
+        nonfinite,
+        no_grad,
+        *log_range(matrices if matrices.size else values, 3),
+    )
+
+
+def heat_of_values(labels: list[str], values: Floats) -> Heat:
+    """With a palette that a few stray values cannot stretch."""
+    positive, nowhere = values[values > 0], np.zeros(values.shape, dtype=bool)
+    bulk = np.percentile(positive, [2, 99], method="nearest") if positive.size else positive
+    return Heat(labels, values, nowhere, nowhere, *log_range(bulk, 3))
 
 
 def _decades(table: LayerTable, largest: Floats) -> tuple[int, int]:

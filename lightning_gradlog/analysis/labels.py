@@ -1,25 +1,39 @@
-"""Layer names short enough for the axis of a chart."""
+"""Names short enough for a table or an axis. They lose whole words, and never parts of one."""
 
-import re
+from collections import Counter
+from collections.abc import Sequence
 
 from ..globs import common_prefix
 
+# A shorter prefix, such as `net.`, is not worth saying apart.
+_SHORTEST_PREFIX = 9
+_SAYS_LITTLE = ("weight", "default")
 
-def short_labels(names: list[str], longest: int) -> list[str]:
-    """Names that fit stay as they are. Otherwise they lose what says least, and never their numbers first."""
-    if max(map(len, names)) <= longest:
-        return names
+
+def shared_prefix(names: Sequence[str]) -> str:
+    """What a table can say once, in its heading."""
+    prefix = common_prefix(names) if len(names) > 1 else ""
+    return prefix if len(prefix) >= _SHORTEST_PREFIX else ""
+
+
+def role_labels(roles: Sequence[str]) -> list[str]:
+    """`mlp.up.lora_A.default.weight` becomes `mlp.up.lora_A`, unless that could be taken for another."""
+    short = [".".join(word for word in role.split(".") if word not in _SAYS_LITTLE) or role for role in roles]
+    counts = Counter(short)
+    return [label if counts[label] == 1 else role for label, role in zip(short, roles, strict=True)]
+
+
+def short_labels(names: Sequence[str], longest: int) -> list[str]:
+    """Names that fit stay as they are. Otherwise they lose their commonest words, and no number."""
+    if max(map(len, names), default=0) <= longest:
+        return list(names)
     shared = len(common_prefix(names))
-    return [_abbreviated(name[shared:], longest) for name in names]
-
-
-def _abbreviated(name: str, longest: int) -> str:
-    """`encoder.layers.3.attention.query.weight` becomes `enc.lay.3.att.query`."""
-    if len(name) <= longest:
-        return name
-    segments = name.removesuffix(".weight").split(".")
-    for place, segment in enumerate(segments[:-1]):
-        if len(".".join(segments)) > longest:
-            segments[place] = re.sub(r"^(\D{3})\D+", r"\1", segment)
-    label = ".".join(segments)
-    return label if len(label) <= longest else f"…{label[1 - longest :]}"
+    words = [label.split(".") for label in role_labels([name[shared:] for name in names])]
+    counts = Counter(word for own in words for word in set(own) if not word[-1:].isdigit())
+    for word, _ in counts.most_common(20):
+        if max(len(".".join(own)) for own in words) <= longest:
+            break
+        fewer = [[other for other in own if other != word] or own for own in words]
+        if len(set(map(tuple, fewer))) == len(set(map(tuple, words))):
+            words = fewer
+    return [".".join(own) for own in words]

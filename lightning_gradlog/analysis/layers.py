@@ -1,5 +1,6 @@
 """The layer table: each name's history, reduced to a status and a few figures."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from ..globs import heads
 from ..schema import PARAMETER_KINDS, Floats, Mask
 from ..storage.contents import LogContents
-from .grid import Grid
+from .grid import Grid, Wide
 
 SUBJECTS = {
     "grad": "Gradient",
@@ -24,6 +25,7 @@ class Layer(NamedTuple):
 
     The figures are RMS, without overflow steps, and None where nothing was measured.
     `first` and `last` may be NaN or inf; `median` and `largest` are over the finite values.
+    `update_rms` and `update_ratio` are medians too.
     `findings` holds the rule and severity of each finding that names the layer, gravest first.
     """
 
@@ -35,14 +37,26 @@ class Layer(NamedTuple):
     largest: float | None
     update_ratio: float | None
     findings: dict[str, str]
+    update_rms: float | None = None
+
+    @property
+    def verdict(self) -> str:
+        """The status, but a layer that a warning or an error names is not `ok`."""
+        return next(iter(self.findings.values())) if self.flagged and self.status == "ok" else self.status
 
     @property
     def flagged(self) -> bool:
         return any(severity != "note" for severity in self.findings.values())
 
-    def figures(self, with_ratio: bool) -> list[float | None]:
+    def figures(self, with_updates: bool) -> list[float | None]:
         """In the order of a table's columns."""
-        return [self.first, self.median, self.last, self.largest, *[self.update_ratio] * with_ratio]
+        return [
+            self.first,
+            self.median,
+            self.last,
+            self.largest,
+            *[self.update_rms, self.update_ratio] * with_updates,
+        ]
 
 
 class LayerTable(NamedTuple):
@@ -61,8 +75,8 @@ class LayerTable(NamedTuple):
         return [median for place in self.by_depth if (median := self.layers[place].median) is not None]
 
     @property
-    def has_ratios(self) -> bool:
-        return any(layer.update_ratio is not None for layer in self.layers)
+    def has_updates(self) -> bool:
+        return any(layer.update_ratio is not None or layer.update_rms is not None for layer in self.layers)
 
 
 def layer_tables(log: LogContents, grids: dict[str, Grid]) -> list[LayerTable]:
@@ -74,7 +88,16 @@ def layer_tables(log: LogContents, grids: dict[str, Grid]) -> list[LayerTable]:
 def layer_table(log: LogContents, grids: dict[str, Grid], kind: str) -> LayerTable:
     grid, ratios = grids[kind], _update_ratios(log, grids) if kind in PARAMETER_KINDS else {}
     layers = [layer for strip in grid.strips() for layer in _layers(log, strip, ratios)]
+    if kind == "grad" and "update" in grids:
+        sizes = median_by_name(strip.wide("rms") for strip in grids["update"].strips())
+        layers = [layer._replace(update_rms=sizes.get(layer.name)) for layer in layers]
     return LayerTable(grid, layers, _by_depth(log, kind, layers))
+
+
+def median_by_name(wides: Iterable[Wide]) -> dict[str, float]:
+    """Over the steps, for the names that have any finite value."""
+    pairs = (zip(wide.names, medians(wide.finite).tolist(), strict=True) for wide in wides if len(wide.steps))
+    return {name: median for own in pairs for name, median in own if not np.isnan(median)}
 
 
 def _layers(log: LogContents, grid: Grid, ratios: dict[str, float]) -> list[Layer]:

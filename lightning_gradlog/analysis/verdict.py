@@ -4,7 +4,8 @@ from collections import Counter
 
 import numpy as np
 
-from ..notices import counted
+from ..notices import counted, coverage
+from ..schema import ROWS
 from ..storage.contents import LogContents
 from .grid import Grid
 
@@ -20,7 +21,7 @@ def is_alarming(log: LogContents) -> bool:
 
 
 def was_checked(log: LogContents) -> bool:
-    has_run = any(check.ran for check in log.metadata.checks) and not log.rows.empty
+    has_run = any(check.ran for check in log.metadata.checks) and not (ROWS in log.tables and log.rows.empty)
     return bool(log.metadata.findings) or has_run
 
 
@@ -47,13 +48,25 @@ def _coverage(log: LogContents) -> str:
     parameters, selected = log.metadata.parameters, log.metadata.selected
     if selected is None:  # Release 0.1 did not count them.
         selected = sum(record["status"] not in ("unmonitored", "frozen", "no_grad") for record in parameters)
-    return f" in {selected:,} of {counted(len(parameters), 'tensor')}" if parameters else ""
+    frozen = sum(not record["requires_grad"] for record in parameters)
+    selected = min(selected, len(parameters) - frozen or selected)  # Earlier logs counted frozen ones too.
+    return f" in {coverage(selected, len(parameters), frozen, 'tensor')}" if parameters else ""
 
 
 def headline(log: LogContents) -> str:
     """The verdict and the rules behind it."""
     rules = ", ".join(dict.fromkeys(finding.rule for finding in log.metadata.findings))
     return f"{tally(log)}: {rules}" if rules else tally(log)
+
+
+def brief(log: LogContents) -> str:
+    """For one cell of a table: the rules of the warnings and errors, or why there are none."""
+    rules = dict.fromkeys(finding.rule for finding in log.metadata.findings if finding.severity != "note")
+    if rules or not was_checked(log):
+        return ", ".join(rules) or "not checked"
+    return {"finished": "nothing wrong", "failed": "no verdict"}.get(
+        log.metadata.state or "", "nothing so far"
+    )
 
 
 def checks(log: LogContents) -> list[tuple[str, str]]:
@@ -110,4 +123,7 @@ def caveats(log: LogContents, grids: dict[str, Grid]) -> list[tuple[str, str]]:
             "kept steps. The CSV file has them all, and `gradlog export` writes everything."
         )
         lines.append(("Thinned", text))
+    if not log.has_all_steps:
+        text = "The sheet Steps keeps the lowest and highest norms and losses of each range of steps."
+        lines.append(("Steps thinned", f"{text} The file that ends in .steps.csv has them all."))
     return lines

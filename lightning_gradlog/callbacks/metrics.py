@@ -4,7 +4,7 @@
 Only the Trainer's private collection of results does, and this is the one place that reads it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +23,9 @@ class LoggedMetrics:
     `data_ptr` means a stale value.
     """
 
-    def __init__(self, trainer: "Trainer", warn_once: Callable[[str], None]) -> None:
+    def __init__(self, trainer: "Trainer", reserved: Sequence[str], warn_once: Callable[[str], None]) -> None:
         self._trainer, self._warn_once, self._has_failed = trainer, warn_once, False
+        self._reserved = {*OWN_SCALARS, "global_step", *reserved}
         self._last: dict[tuple[bool, str], Tensor] = {}
 
     def of_steps(self, hook: str | None = None) -> dict[str, Tensor]:
@@ -61,7 +62,7 @@ class LoggedMetrics:
             last = self._last.get((on_step, name))
             if isinstance(value, Tensor) and value.numel() == 1 and not _is_same(value, last):
                 self._last[on_step, name] = value
-                new[f"logged/{name}" if name in (*OWN_SCALARS, "global_step") else name] = value
+                new[f"logged/{name}" if name in self._reserved else name] = value
         return new
 
 

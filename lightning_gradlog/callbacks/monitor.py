@@ -11,6 +11,7 @@ from weakref import ref
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..diagnosis.evidence import Batches
 from ..model.patterns import Patterns
 from ..notices import NonFiniteError
 from ..options import Options, check_flag
@@ -30,7 +31,17 @@ if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 _LIVE = (
-    *("_session", "_writer", "_finalizer", "_depth", "_owes_flush", "_counter", "_metrics"),
+    *(
+        "_session",
+        "_writer",
+        "_finalizer",
+        "_depth",
+        "_owes_flush",
+        "_counter",
+        "_metrics",
+        "_step_hooks",
+        "_farewell",
+    ),
     *("_originals", "_writer_of_copy", "_handovers_of_copies", "log", "log_dict"),
 )
 
@@ -48,6 +59,7 @@ class GradientMonitor(FrontEnd, Callback):
         track: Any of `grad`, `weight`, `update`, `input`, `output` and `output_grad`.
         stats: Which statistics get a sheet, a console figure and a logger key. The CSV has all of `mean`,
             `std`, `rms`, `norm`, `abs_mean`, `abs_max`, `min`, `max`, `zero_frac` and `nonfinite`.
+            `histogram`, `cosine` and `noise_scale` cost extra, and are measured only if they are named here.
         every_n_steps: How often to sample. None takes the Trainer's `log_every_n_steps`, or 50 if that is 0.
         flush_every_n_steps: How often to write. Checkpoints, the end and any exception write too.
         dirpath: The folder or fsspec URL for the files. None is `<trainer.log_dir>/gradlog`.
@@ -57,7 +69,8 @@ class GradientMonitor(FrontEnd, Callback):
         on_nonfinite: `"warn"`, or `"raise"` a `NonFiniteError` before the optimizer applies the step.
         ignore: Findings to accept: a rule such as `"spike"`, or a rule and a pattern, `"no_grad:pooler"`.
         save_tensors: Patterns, among the recorded names, whose whole tensors are saved at each sample.
-        log_to_logger: Also send `stats` to the Trainer's loggers.
+        log_to_logger: Also send `stats`, the total norm, the findings and the workbook to the Trainer's
+            loggers.
         verbose: Print a line for each sample.
 
     Example:
@@ -125,9 +138,9 @@ class GradientMonitor(FrontEnd, Callback):
             return
         state = self._loaded if trainer.ckpt_path else self._state
         self._counter = StepCounter(trainer, state.get("raw_steps", 0))
-        self._metrics = LoggedMetrics(trainer, self._counter.warn_once)
+        self._metrics = LoggedMetrics(trainer, self._options.extra_scalars, self._counter.warn_once)
         try:
-            self._begin(start.open_session(self._counter, self._options, state, self._log_to_logger))
+            session = start.open_session(self._counter, self._options, state, self._log_to_logger)
         except AttributeError as error:  # A private name of torch or Lightning has moved, on all ranks alike.
             self._counter.warn_once(
                 f"Gradient logging cannot start, and training goes on. The cause: {error!r}"
@@ -136,6 +149,7 @@ class GradientMonitor(FrontEnd, Callback):
         finally:
             self._loaded = {}
         self._counter.follow_raw_steps(self._before_step)
+        self._begin(session)
         for original in self._living_originals():
             original._writer_of_copy = self._writer
         self._tell_parent_process()
@@ -152,7 +166,8 @@ class GradientMonitor(FrontEnd, Callback):
         self._leave_workbook_for_last(trainer)
 
     def _leave_workbook_for_last(self, trainer: "Trainer") -> None:
-        if self._writer.owes_workbook:  # Checkpoint callbacks come last, and this comes after them.
+        """Checkpoint callbacks come last, and this comes after them."""
+        if self._writer.owes_workbook or (self._log_to_logger and self._farewell):
             trainer.callbacks.append(LastWord(self._write_last_workbook))  # type: ignore[attr-defined]
 
     # A step
@@ -166,7 +181,7 @@ class GradientMonitor(FrontEnd, Callback):
         self._counter.start_batch(batch, batch_idx)
         if self._counter.starts_window:
             session.start_window()
-        session.start_batch(self._counter.step)
+        session.start_batch(self._counter.step, Batches(trainer.current_epoch, batch_idx))
 
     @with_session
     def on_before_backward(

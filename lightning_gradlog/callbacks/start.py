@@ -1,6 +1,6 @@
 """Starting a session for a Trainer: its folder, its interval and its loggers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from inspect import signature
@@ -10,17 +10,16 @@ from unittest.mock import patch
 from torch import Tensor
 
 from ..model.inventory import Inventory
-from ..notices import warn
 from ..options import Options
+from ..recording.hyperparameters import flattened, of_optimizers
 from ..recording.session import Session
 from ..recording.writer import Start
-from ..report.live import logger_metrics
-from ..schema import Statistics
-from ..step.loop import Loop
+from ..step.loop import Listener, Loop
 from ..storage import files
 from ..tensors.hooks import has_compiled_parts
 from .base import trained_model, trainer_ranks
 from .counter import StepCounter
+from .loggers import Loggers
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -47,10 +46,15 @@ def open_session(
         is_in_step=counter.is_in_step,
         may_be_compiled=has_compiled_parts(trained_model(trainer)),
         is_clipped=bool(trainer.gradient_clip_val),
+        max_norm=_max_norm(trainer),
+        clips_as_told=_clips_as_told(trainer),
         batch=lambda: counter.batch,
         replay=partial(_loss_again, counter) if counter.is_automatic and trainer.world_size == 1 else None,
         identity=_identity(trainer),
-        on_statistics=_sender(trainer, options) if log_to_logger else None,
+        hyperparameters=_hyperparameters(trainer),
+        listener=Loggers(trainer.loggers, options)
+        if log_to_logger and trainer.is_global_zero
+        else Listener(),
     )
     return Session(
         options, loop, Start(folder, counter.step, state if counter.step else {}, _nearby(trainer))
@@ -60,6 +64,18 @@ def open_session(
 def check_patterns(trainer: "Trainer", options: Options) -> None:
     """`fast_dev_run` writes nothing, but it should show up a wrong pattern."""
     options.select(Inventory(trained_model(trainer), trainer.optimizers)).require_any()
+
+
+def _max_norm(trainer: "Trainer") -> float | None:
+    by_norm = (trainer.gradient_clip_algorithm or "norm") == "norm"
+    return float(trainer.gradient_clip_val) if by_norm and trainer.gradient_clip_val else None
+
+
+def _clips_as_told(trainer: "Trainer") -> bool:
+    methods = trainer.lightning_module.configure_gradient_clipping, trainer.lightning_module.clip_gradients
+    owners = {getattr(method, "__qualname__", "").partition(".")[0] for method in methods}
+    others = {base.__name__ for callback in cast(Any, trainer).callbacks for base in type(callback).__mro__}
+    return owners == {"LightningModule"} and "GradientNoise" not in others
 
 
 def _loss_again(counter: StepCounter) -> Tensor:
@@ -93,20 +109,15 @@ def _nearby(trainer: "Trainer") -> list[str]:
     return [files.join(files.split(checkpoints)[0], "gradlog")]
 
 
-def _sender(trainer: "Trainer", options: Options) -> Callable[[int, Statistics], None]:
-    loggers = list(trainer.loggers)
-    if not loggers and trainer.is_global_zero:
-        warn(
-            "log_to_logger=True has no effect, as the Trainer has no logger. Give it one, such as CSVLogger."
-        )
-
-    def send(step: int, rows: Statistics) -> None:
-        metrics = logger_metrics(options.name, rows, options.stats)
-        for logger in list(loggers) if metrics else ():
-            try:
-                logger.log_metrics(metrics, step)
-            except Exception as error:
-                loggers.remove(logger)
-                warn(f"{type(logger).__name__} refused the gradient metrics and gets no more: {error!r}")
-
-    return send
+def _hyperparameters(trainer: "Trainer") -> dict[str, Any]:
+    own = {
+        "accumulate_grad_batches": trainer.accumulate_grad_batches,
+        "gradient_clip_val": trainer.gradient_clip_val,
+    }
+    saved = (
+        getattr(part, "hparams", {}) for part in (cast(Any, trainer).datamodule, trainer.lightning_module)
+    )
+    parts = *saved, {"trainer": own | {"precision": trainer.precision}}
+    return {key: value for part in parts for key, value in flattened(part).items()} | of_optimizers(
+        trainer.optimizers
+    )

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..notices import warn
 from ..schema import Check, Finding
-from .evidence import Gap, Observation, Origin
+from .evidence import Batches, Gap, Observation, Origin
 from .history import LossHistory
 from .ignore import is_ignored
 from .rule import Rule, Sight
@@ -86,11 +86,11 @@ class Diagnosis:
         for rule in self._rules_of(optimizer).values():
             rule.observe_empty(step)
 
-    def observe_crash(self, step: int, origin: Origin) -> None:
+    def observe_crash(self, step: int, batches: Batches | None, origin: Origin) -> None:
         """An exception that speaks of NaN has ended the run."""
         if self._spoiled_at is None:
             self._spoiled_at = step
-            cast(NonFinite, self._rules_of(0)[NonFinite]).observe_crash(step, origin)
+            cast(NonFinite, self._rules_of(0)[NonFinite]).observe_crash(step, batches, origin)
 
     def findings(self, *, finished: bool = False, ignored: bool = False) -> list[Finding]:
         """Those that count, or else the ignored ones. Gravest first."""

@@ -104,7 +104,7 @@ class Movement(NamedTuple):
 
 
 class Applied(NamedTuple):
-    """The total norm of an earlier step's gradients: after the backward, and as the optimizer left them."""
+    """The total norm of an earlier step's gradients: after the backward, and as the optimizer got them."""
 
     step: int
     measured: float
@@ -129,6 +129,24 @@ class Origin(NamedTuple):
     name: str = ""
     detail: str = ""
     advice: str = ""
+
+
+class Batches(NamedTuple):
+    """The batches of a step: the epoch and the index of the first, and their number."""
+
+    epoch: int
+    first: int
+    number: int = 1
+
+    def __str__(self) -> str:
+        last = self.first + self.number - 1
+        return f"epoch {self.epoch}, " + (
+            f"batches {self.first} to {last}" if self.number > 1 else f"batch {last}"
+        )
+
+
+def step_in_words(step: int, batches: Batches | None) -> str:
+    return f"step {step} ({batches})" if batches else f"step {step}"
 
 
 class Gap(NamedTuple):
@@ -178,6 +196,11 @@ class Observation:
     last_update: Applied | None = None
     origin: Origin | None = None
     diverged: Mask | None = None
+    batches: Batches | None = None
+
+    @property
+    def when(self) -> str:
+        return step_in_words(self.step, self.batches)
 
     @property
     def structure(self) -> Structure:

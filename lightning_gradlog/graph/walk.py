@@ -6,11 +6,12 @@ its result (`_input_metadata`) or for what it saved without unpacking it (`_raw_
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from .nodes import Operation, Saved, Shape
 
@@ -23,14 +24,17 @@ def functions_behind(roots: list[Any]) -> list[Any]:
     waiting = list(roots)
     while waiting:
         function = waiting.pop()
-        if function is not None and function not in found and not function.name().endswith("AccumulateGrad"):
+        if function is not None and function not in found and operation_name(function) != "AccumulateGrad":
             found[function] = None
             waiting += [source for source, _ in function.next_functions]
     return sorted(found, key=lambda function: function._sequence_nr())
 
 
 def operation_name(function: Any) -> str:
-    return _plain_name(function.name())
+    """In torch 2.6, a custom function has a name only as a class."""
+    return _plain_name(
+        type(function).__name__ if isinstance(function, BackwardCFunction) else function.name()
+    )
 
 
 @cache
@@ -70,12 +74,9 @@ def _saved_by(function: Any) -> Iterator[Saved]:
 
 def held_tensors(function: Any) -> Iterator[tuple[str, Tensor]]:
     """What a function keeps in plain memory, by name. This unpacks nothing."""
-    for key in dir(function):
-        with suppress(RuntimeError):  # A backward has freed it.
-            raw = getattr(function, key) if key.startswith(_RAW_SAVED) else ()
-            for slot in raw if isinstance(raw, tuple) else [raw]:
-                if getattr(slot, "unpack_hook", True) is None and slot.data is not None:
-                    yield key.removeprefix(_RAW_SAVED), slot.data
+    for name, slot in _slots(function):
+        if getattr(slot, "unpack_hook", True) is None and slot.data is not None:
+            yield name, slot.data
 
 
 def _was_freed(function: Any, name: str) -> bool:
@@ -89,3 +90,41 @@ def _was_freed(function: Any, name: str) -> bool:
 
 def shape_of(tensor: Tensor) -> Shape:
     return None if nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
+
+
+def why_backward_only_once(functions: list[Any]) -> str | None:
+    """What in this graph an extra backward could harm, or get wrong."""
+    for function in functions:
+        name = operation_name(function)
+        if name == "CheckpointFunction":
+            return "the model has reentrant checkpointing. Use use_reentrant=False"
+        if name == "CompiledFunction":
+            return "a compiled backward may overwrite what it has saved"
+        if isinstance(function, BackwardCFunction) and any(_slots(function)):
+            return f"the custom autograd function {name} may overwrite what it has saved"
+        if not all(_unpacks_again(getattr(slot, "unpack_hook", None)) for _, slot in _slots(function)):
+            return "selective checkpointing or a hook on saved tensors may give them out only once"
+    return None
+
+
+def _slots(function: Any) -> Iterator[tuple[str, Any]]:
+    for key in dir(function):
+        with suppress(RuntimeError):  # A backward has freed it.
+            raw = getattr(function, key) if key.startswith(_RAW_SAVED) else ()
+            yield from (
+                (key.removeprefix(_RAW_SAVED), slot) for slot in (raw if isinstance(raw, tuple) else [raw])
+            )
+
+
+def _unpacks_again(hook: Any) -> bool:
+    """True for no hook, and for those of `save_on_cpu` and of a checkpoint that recomputes everything."""
+    if hook is None or getattr(hook, "__qualname__", "").startswith("save_on_cpu."):
+        return True
+    try:
+        return isinstance(_enclosed(_enclosed(hook, "frame").recompute_fn, "recompute_context"), nullcontext)
+    except (AttributeError, TypeError, ValueError):
+        return False
+
+
+def _enclosed(function: Any, name: str) -> Any:
+    return function.__closure__[function.__code__.co_freevars.index(name)].cell_contents

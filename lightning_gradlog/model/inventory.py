@@ -7,13 +7,13 @@ import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..globs import common_prefix
 from ..schema import Floats
 from ..storage.parameters import Descriptions, ParameterRecords
 from ..tensors import sharding
 from ..tensors.measure import Measurement, fetch, measure
 from ..tensors.ranks import Ranks
-from .names import ROOT, NamedParameter, walk
+from .names import NamedParameter, walk
+from .submodels import submodels
 
 
 class Inventory:
@@ -94,14 +94,19 @@ class Inventory:
     def weights(self, indices: Iterable[int]) -> list[Tensor | None]:
         return [None if nn.parameter.is_lazy(tensor := self.tensors[i]) else tensor for i in indices]
 
-    def measure(
-        self, indices: Iterable[int], tensors: Sequence[Tensor | None], *, norms_only: bool = False
-    ) -> Measurement:
+    def measure(self, indices: Iterable[int], tensors: Sequence[Tensor | None], **how: Any) -> Measurement:
         """Start on this rank's part of one tensor for each of these parameters."""
-        if not self.is_sharded:
-            return measure(tensors, norms_only=norms_only)
-        measurement = measure(sharding.local_parts(tensors), norms_only=norms_only)
-        measurement.shards = [self.spread(i, t).shards for i, t in zip(indices, tensors, strict=True)]
+        return self.as_shards(measure(self.own_parts(tensors), **how), indices, tensors)
+
+    def own_parts(self, tensors: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        return sharding.local_parts(tensors) if self.is_sharded else tensors
+
+    def as_shards(
+        self, measurement: Measurement, indices: Iterable[int], tensors: Sequence[Tensor | None]
+    ) -> Measurement:
+        """Note for `merged` that this was measured on parts that are spread as these tensors are."""
+        if self.is_sharded:
+            measurement.shards = [self.spread(i, t).shards for i, t in zip(indices, tensors, strict=True)]
         return measurement
 
     def merged(self, measurement: Measurement, ranks: Ranks, *, extremes: bool = True) -> Floats:
@@ -132,14 +137,13 @@ class Inventory:
 
     def _descriptions(self) -> list[dict[str, Any]]:
         """Lists in these would busy the garbage collector."""
-        prefix, records = common_prefix(self.names), []
+        parts, records = submodels(self.names, self.modules), []
         for index, entry in enumerate(self.parameters):
             optimizer, group = next(iter(self.homes[index].items()), (None, None))
-            head, dot, _ = entry.name.removeprefix(prefix).partition(".")
             records.append(
                 {
                     "name": entry.name,
-                    "submodel": prefix + head if dot else prefix[:-1] or ROOT,
+                    "submodel": parts[index],
                     "shape": self.shape(index),
                     "dtype": str(entry.tensor.dtype).removeprefix("torch."),
                     "numel": self.numel(index),

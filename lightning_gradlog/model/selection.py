@@ -33,6 +33,7 @@ class Selection:
 
     Attributes:
         indices: The selected parameters, in the inventory.
+        others: The optimizers' parameters that are not selected.
         modules: The modules to hook.
         idle: A sentence for each pattern that selects nothing.
     """
@@ -61,6 +62,12 @@ class Selection:
         optimizers = inventory.optimizers
         homes = [{0} if as_one and (home or not optimizers) else set(home) for home in inventory.homes]
         self.by_optimizer = [self._part(number, homes) for number in range(1 if as_one else len(optimizers))]
+        self.others = sorted({index for part in self.by_optimizer for index in part.others})
+
+    def count(self) -> int:
+        """The selected parameters, without frozen ones unless the whole model is."""
+        trainable = [tensor.requires_grad for tensor in self.inventory.tensors]
+        return sum(trainable[index] for index in self.indices) if any(trainable) else len(self.indices)
 
     def require_any(self) -> None:
         require_any(self._matches, self._include, self._exclude)

@@ -1,16 +1,19 @@
 """What the callback and the plain recorder have in common: a session's life, and access to its log."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import wraps
 from multiprocessing.util import Finalize
 from typing import Concatenate, ParamSpec, TypeVar
 
 import pandas as pd
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from ..notices import NonFiniteError, warn
 from ..run import Run, run_of
 from ..tensors.hooks import untraced
+from ..tensors.optimizer_hooks import call_before_use
 from .session import Session
 from .writer import Writer
 
@@ -52,7 +55,9 @@ class FrontEnd:
 
     _session: Session | None = None
     _writer = Writer()
+    _farewell: Callable[[str | None], None] | None = None
     _finalizer: Finalize | None = None
+    _step_hooks: Sequence[RemovableHandle] = ()
     _is_alone = True
     _depth = 0  # Of calls into the session. A signal handler runs on top of them.
     _owes_flush = False
@@ -84,26 +89,38 @@ class FrontEnd:
     def _flush(self, session: Session) -> None:
         session.flush(workbook=True)
 
+    @with_session
+    def _before_apply(self, session: Session, optimizer: Optimizer) -> None:
+        session.before_apply(optimizer)
+
     def _begin(self, session: Session) -> None:
+        self._step_hooks = call_before_use(session.loop.optimizers(), self._before_apply)
         self._session, self._writer, self._is_alone = session, session.writer, session.ranks.size == 1
         # Unlike atexit, this also runs when a worker process ends, where Lightning calls no hook.
         self._finalizer = Finalize(None, self._at_exit, exitpriority=0)
 
     def _end(self, *, failed: bool, stopped_by: str | None = None) -> None:
         session, self._session = self._session, None
+        for handle in self._step_hooks:
+            handle.remove()
+        self._step_hooks = ()
         try:
             if session:
                 session.close(failed=failed, stopped_by=stopped_by)
         finally:
-            self._release_finalizer()
+            self._farewell = session.farewell if session else self._farewell
+            self._cancel_finalizer()
 
     def _write_last_workbook(self) -> None:
+        farewell, self._farewell = self._farewell, None
         try:
             self._writer.write_last_workbook()
         finally:
-            self._release_finalizer()
+            self._cancel_finalizer()
+        if farewell:
+            farewell(self._writer.last_workbook)
 
-    def _release_finalizer(self) -> None:
+    def _cancel_finalizer(self) -> None:
         if self._finalizer and not (self._session or self._writer.owes_workbook):
             self._finalizer.cancel()
             self._finalizer = None

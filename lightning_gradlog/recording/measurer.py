@@ -1,11 +1,11 @@
 """The half of a run that touches the live model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from ..diagnosis.evidence import Observation
+from ..diagnosis.evidence import Batches, Observation
 from ..model.inventory import Inventory
 from ..options import Options
 from ..signals import SIGNALS
@@ -25,21 +25,28 @@ WantsRows = Callable[[int, Observation], bool]
 class Measurer:
     """The signals of a run, with what they measure and when. It turns a window of batches into a `Step`."""
 
-    def __init__(self, options: Options, loop: Loop, step: int, schedule: Mapping[str, Any]) -> None:
+    def __init__(self, options: Options, loop: Loop, step: int, state: Mapping[str, Any]) -> None:
         self._options, self._loop = options, loop
         self._registered = [signal for kind in SIGNALS if (signal := kind(options, loop)).is_wanted]
+        self._looking_ahead = [signal for signal in self._registered if signal.looks_ahead]
+        for signal in self._registered:
+            if (saved := state.get("signals", {}).get(type(signal).__name__)) is not None:
+                signal.restore(saved)
         self._select()
         self.selection.require_any()
         optimizers = len(self.selection.by_optimizer)
-        self.schedule = Schedule(loop.every_n_steps, options.flush_every_n_steps, step, optimizers, schedule)
+        self.schedule = Schedule(
+            loop.every_n_steps, options.flush_every_n_steps, step, optimizers, state.get("schedule", {})
+        )
         self.sees_every_step = options.guard or loop.every_n_steps == 1
         self._window = Window()
         self._reading: Reading | None = None
         self._had_backward = False
+        self.batch: Batches | None = None
 
-    def tell(self, event: Callable[[Signal], None]) -> None:
-        """Call each signal. An optional one that fails costs only itself."""
-        for signal in self.signals:
+    def tell(self, event: Callable[[Signal], None], signals: Sequence[Signal] = ()) -> None:
+        """Call these signals, by default all. An optional one that fails costs only itself."""
+        for signal in signals or self.signals:
             try:
                 if not signal.has_failed:
                     event(signal)
@@ -54,6 +61,8 @@ class Measurer:
         self._refresh_selection()
         if self._were_gradients_dropped():
             self.start_window()
+        if not self._loop.is_manual:  # There, a batch counts only if it has a backward.
+            self._window.add_batch(self.batch)
         may_be_due = self.schedule.is_any_due
         self.tell(lambda signal: signal.before_forward(self.selection, may_be_due))
 
@@ -61,6 +70,7 @@ class Measurer:
         self._reading, self._had_backward = None, True
         if self._were_gradients_dropped():
             self._window.forget_losses()
+        self._window.add_batch(self.batch)
         self.tell(lambda signal: signal.before_backward(loss))
 
     def add_loss(self, loss: Tensor | float) -> None:
@@ -76,14 +86,18 @@ class Measurer:
         """In full for a sample. Otherwise the norms, and then in full if a rule asks for this step's rows."""
         self._refresh_selection()
         may_be_due, optimizers = self.schedule.is_any_due, range(len(self.selection.by_optimizer))
+        with_bins = "histogram" in self._options.stats and self._options.tracks("grad")
+        audience = self.signals if self.is_watching else self._looking_ahead
 
         def read(is_full: bool) -> Reading:
-            reading = Reading(self._loop, self.selection, self._window, is_full=is_full, is_scaled=is_scaled)
-            self.tell(lambda signal: signal.with_gradients(reading, may_be_due))
+            how = {"is_full": is_full, "is_scaled": is_scaled, "with_bins": is_full and with_bins}
+            reading = Reading(self._loop, self.selection, self._window, ahead=self._ahead, **how)
+            self.tell(lambda signal: signal.with_gradients(reading, may_be_due), audience)
             return reading
 
         self._reading = reading = read(is_full=may_be_due)
-        if not may_be_due and any(wants_rows(each, self._seen(reading, each)) for each in optimizers):
+        is_guarding = self._options.guard and not may_be_due
+        if is_guarding and any(wants_rows(each, self._seen(reading, each)) for each in optimizers):
             self._reading = reading = read(is_full=True)
         return reading
 
@@ -91,7 +105,9 @@ class Measurer:
         """Start all the work of the step that this optimizer is about to take, and end its window."""
         self._refresh_selection()
         is_due, reading, step = self.schedule.is_due(optimizer), self._reading, None
-        if is_due or self._options.guard:
+        is_observed = is_due or self._options.guard
+        if is_observed or optimizer in self._ahead:
+            self._window.add_batch(None if self._window.batches else self.batch)
             had_backward = True
             if not (reading and reading.serves(optimizer)):
                 is_scaled = is_still_scaled(
@@ -107,17 +123,24 @@ class Measurer:
                 reading,
                 reading.trainable(optimizer),
                 is_due=is_due,
-                is_checked=self.schedule.take_check(optimizer) or not self.sees_every_step,
+                is_checked=is_observed and (self.schedule.take_check(optimizer) or not self.sees_every_step),
                 is_recorded=is_due
                 or (reading.is_full and wants_rows(optimizer, self._seen(reading, optimizer))),
                 had_backward=had_backward,
             )
-            self.tell(lambda signal: signal.before_update(new))
+            self.tell(lambda signal: signal.before_update(new), () if is_observed else self._looking_ahead)
         if reading:
             reading.used_by.add(optimizer)
         self._had_backward = False
         self.start_window()
-        return step
+        return step if is_observed else None
+
+    def state(self) -> dict[str, Any]:
+        states = {type(signal).__name__: signal.state() for signal in self._registered}
+        return {
+            "schedule": self.schedule.state(),
+            "signals": {k: v for k, v in states.items() if v is not None},
+        }
 
     def close(self) -> None:
         self._reading = None
@@ -127,8 +150,16 @@ class Measurer:
 
     @property
     def is_watching(self) -> bool:
-        """Whether the coming step needs any tensor work."""
+        """Whether the coming step may be shown to the rules."""
         return self._options.guard or self.schedule.is_any_due
+
+    @property
+    def needs_gradients(self) -> bool:
+        return self.is_watching or bool(self._ahead)
+
+    @property
+    def _ahead(self) -> list[int]:
+        return self.schedule.ahead if self._looking_ahead else []
 
     def _select(self) -> None:
         inventory = Inventory(self._loop.model, self._loop.optimizers())

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from ..diagnosis.ignore import entries_for
 from ..model.selection import Selection
-from ..notices import counted, say, warn
+from ..notices import counted, coverage, say, warn
 from ..options import Options
 from ..report.live import console_line
-from ..schema import Finding, Statistics
+from ..schema import Finding, Statistics, sheet_stats
 from ..step.signal import Signal
 from ..step.step import Step
 from ..storage.metadata import Metadata
@@ -25,8 +25,9 @@ class Messages:
         self._warn = warn if is_rank_zero else _ignore
         self._samples = 0
         self._has_reported_silence = False
-        tensors = counted(len(selection.inventory.names), "parameter tensor")
-        self._selected = f"{len(selection.indices):,} of {tensors}"
+        tensors = selection.inventory.tensors
+        frozen = sum(not tensor.requires_grad for tensor in tensors)
+        self._selected = coverage(selection.count(), len(tensors), frozen, "parameter tensor")
         self._selected += f" and {counted(len(selection.modules), 'module')}" if selection.modules else ""
 
     def greet(self, every_n_steps: int, paths: str) -> None:
@@ -39,7 +40,7 @@ class Messages:
         """For a recorded step."""
         if self._options.verbose:
             first = next((rows for rows in step.rows if isinstance(rows, Statistics)), None)
-            self._say(console_line(step.number, step.scalars, first, self._options.stats))
+            self._say(console_line(step.number, step.scalars, first, sheet_stats(self._options.stats)))
         self._samples += step.is_due
         if self._samples == _SAMPLES_OF_PATIENCE:
             self.report_silence(signals)

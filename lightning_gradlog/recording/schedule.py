@@ -58,6 +58,12 @@ class Schedule:
         return self.every == 1 or (count.steps % self.every == 0 and not count.is_dormant)
 
     @property
+    def ahead(self) -> list[int]:
+        """The optimizers whose coming step is the last before one of their samples."""
+        steps = [self.step] if len(self._counts) == 1 else [count.steps for count in self._counts]
+        return [optimizer for optimizer, done in enumerate(steps) if (done + 1) % self.every == 0]
+
+    @property
     def is_any_due(self) -> bool:
         return any(map(self.is_due, range(len(self._counts))))
 

@@ -1,21 +1,23 @@
 """One training run being recorded. The callback and the plain recorder both report their events to it."""
 
 import platform
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ..diagnosis.diagnosis import Diagnosis
+from ..diagnosis.evidence import Batches
 from ..diagnosis.rule import Sight
 from ..notices import NonFiniteError
 from ..options import Options
-from ..schema import SCALARS, Finding, Records, Statistics
+from ..schema import SCALARS, Finding, Records
 from ..signals.evidence.nan_origin import NanOrigin, is_about_nan
 from ..step.loop import Loop
 from ..step.step import Step
@@ -33,8 +35,8 @@ class Session:
     """A run that is being recorded. For each step it has the work measured, judged and written."""
 
     def __init__(self, options: Options, loop: Loop, start: Start) -> None:
-        self._options, self._loop, self.ranks = options, loop, loop.ranks
-        self._measurer = measurer = Measurer(options, loop, start.step, start.state.get("schedule", {}))
+        self._options, self.loop, self.ranks = options, loop, loop.ranks
+        self._measurer = measurer = Measurer(options, loop, start.step, start.state)
         self._schedule = measurer.schedule
         sight = Sight(
             every_step=measurer.sees_every_step,
@@ -46,12 +48,13 @@ class Session:
         )
         self._diagnosis = Diagnosis(sight, start.state.get("doctor"), start.step, options.ignore)
         self._gaps = GapWatch()
+        self._awaiting_optimizer: Step | None = None
         self._awaiting_update: Step | None = None
         self._last_recorded: tuple[int, int] | None = None  # In this batch, with its epoch.
         self._has_stepped = False
+        self.farewell: Callable[[str | None], None] | None = None  # For the listener, with the last workbook.
         self._messages = Messages(options, measurer.selection, is_rank_zero=self.ranks.rank == 0)
-        tables = [table for signal in measurer.signals for table in signal.tables]
-        self.writer = open_writer(options, self.ranks, start, tables, self._metadata())
+        self.writer = open_writer(options, self.ranks, start, self._metadata())
         self._messages.greet(loop.every_n_steps, self.writer.paths)
 
     # The events of a step, in their order
@@ -60,12 +63,12 @@ class Session:
         """The micro-batches so far belong to no coming step."""
         self._measurer.start_window()
 
-    def start_batch(self, steps_done: int | None = None) -> None:
+    def start_batch(self, steps_done: int | None = None, batch: Batches | None = None) -> None:
         """A loop that can take steps past us says how many there have been."""
         if steps_done is not None:
             self._schedule.step = steps_done
-        self._last_recorded, self._has_stepped = None, False
-        if self._loop.is_manual:  # Otherwise no step gets past us.
+        self._last_recorded, self._has_stepped, self._measurer.batch = None, False, batch
+        if self.loop.is_manual:  # Otherwise no step gets past us.
             self._look_for_gaps()
         self._measurer.before_forward()
 
@@ -75,15 +78,18 @@ class Session:
 
     def after_backward(self, *, may_step: bool) -> None:
         self._measurer.tell(lambda signal: signal.after_backward())
-        if may_step and self._measurer.is_watching:
+        if may_step and self._measurer.needs_gradients:
             self._measurer.read_gradients(self._diagnosis.wants_rows, is_scaled=True)
 
     def before_step(self, optimizer: int, epoch: int) -> Step | None:
         """Returns the step that this optimizer is about to take, unless nothing of it is measured."""
+        self._conclude()
         self.after_step()
         self._has_stepped = True
         if step := self._measurer.measure(optimizer, epoch, self._diagnosis.wants_rows):
             self._judge(step)
+        if not self.loop.optimizers():
+            self._conclude()
         self._schedule.advance(optimizer)
         self._gaps.note_step(optimizer)
         self._warn_of_findings()
@@ -91,9 +97,20 @@ class Session:
             self._awaiting_update, self._last_recorded = step, (step.number, step.epoch)
             if not step.awaits_update:
                 self.after_step()
-        if self._loop.is_manual:  # This batch may hold another step.
+        if self.loop.is_manual:  # This batch may hold another step.
             self._measurer.before_forward()
         return step
+
+    def before_apply(self, optimizer: Optimizer) -> None:
+        """This optimizer has its final gradients, and has yet to use them."""
+        if (step := self._awaiting_optimizer) and list(self.loop.stepping(step.optimizer)) == [optimizer]:
+            # A fused optimizer divides the loss scale out by itself.
+            scale = getattr(optimizer, "grad_scale", None)
+            self._measurer.tell(
+                lambda signal: signal.with_applied_gradients(step, 1.0 if scale is None else scale)
+            )
+            step.finish()
+        self._conclude()
 
     def pass_over_step(self, optimizer: int) -> None:
         """The user has caught a `NonFiniteError` and goes on. That step has rows, and keeps its number."""
@@ -111,6 +128,8 @@ class Session:
 
     def end_batch(self) -> None:
         """Also for a batch that was cut short, before whatever follows it."""
+        if not self.loop.is_plain:  # There, the optimizer is yet to come.
+            self._conclude()
         self._measurer.tell(lambda signal: signal.end_batch())
         if self._schedule.take_flush():
             self.flush()
@@ -118,21 +137,33 @@ class Session:
     def _judge(self, step: Step) -> None:
         """Wait for a step's numbers, write its rows and show it to the rules. This needs only the step."""
         step.finish()
+        self._awaiting_optimizer = step
         if step.is_recorded:
             self._messages.announce(step, self._measurer.signals)
             self._write(step)
             is_fatal = self._options.on_nonfinite == "raise" and step.gradients.is_spoiled
             if is_fatal or self._diagnosis.wants_rows(step.optimizer, step.gradients):
                 self._measurer.tell(lambda signal: signal.examine(step))
-        if step.is_empty and not self._loop.is_manual:
+        if step.is_empty and not self.loop.is_manual:
             self._diagnosis.observe_empty(step.optimizer, step.number)
         trouble = None if step.is_empty else self._diagnosis.observe(step.optimizer, step.observation())
         if trouble and self._options.on_nonfinite == "raise":
             self._diagnosis.news()
+            self._conclude()
             self.flush()
             raise NonFiniteError(trouble)
 
+    def _conclude(self) -> None:
+        step, self._awaiting_optimizer = self._awaiting_optimizer, None
+        if step:
+            self._measurer.tell(lambda signal: signal.conclude(step))
+            self._write(step)
+
     # What the loop logs
+
+    def log_batches(self, batches: Batches) -> None:
+        """For a loop that tells only at the step which batches it had."""
+        self._measurer.batch = batches
 
     def log_loss(self, loss: Tensor | float) -> None:
         self._measurer.add_loss(loss)
@@ -165,25 +196,27 @@ class Session:
 
     def state(self) -> dict[str, Any]:
         """For a checkpoint. Builtins only, since anything else would stop it from loading."""
-        return {"schedule": self._schedule.state(), "doctor": self._diagnosis.state()} | self.writer.state()
+        return self._measurer.state() | {"doctor": self._diagnosis.state()} | self.writer.state()
 
     def explain_crash(self, error: BaseException) -> None:
         """Distributions and some libraries raise on NaN within the forward, before there is any gradient."""
         if self.ranks.size == 1 and is_about_nan(error):
             signal = next(each for each in self._measurer.signals if isinstance(each, NanOrigin))
             if origin := signal.explain(error):
-                self._diagnosis.observe_crash(self._schedule.step, origin)
+                self._diagnosis.observe_crash(self._schedule.step, self._measurer.batch, origin)
 
     def close(self, *, failed: bool, stopped_by: str | None = None) -> None:
         """Runs no collective. After a failure, it is not known whether the last update happened."""
         metadata = self._awaiting_update = None
         try:
+            self._conclude()
             self._measurer.close()
             metadata = replace(self._metadata(finished=not failed), stopped_by=stopped_by)
             if not failed:
                 self._messages.report_silence(self._measurer.signals)
         finally:
             self.writer.close("failed" if failed else "finished", metadata)
+        self.farewell = partial(self.loop.listener.close, self._schedule.step, metadata.findings)
         self._messages.warn_of(self._diagnosis.news(finished=not failed))
         self._messages.sum_up(metadata, failed, self.writer.paths)
 
@@ -199,26 +232,28 @@ class Session:
         self.writer.add(step.number, step.epoch, rows)
         if self.writer.is_full:
             self.flush(workbook=False)
-        if self._loop.on_statistics and self.ranks.rank == 0:
-            for statistics in (each for each in rows if isinstance(each, Statistics)):
-                self._loop.on_statistics(step.number, statistics)
+        if step.is_recorded:
+            self.loop.listener.take_rows(step.number, rows)
 
     def _warn_of_findings(self) -> None:
         if news := self._diagnosis.news():
             self.flush(workbook=False)
+            self.loop.listener.take_findings(self._schedule.step, self._diagnosis.findings())
             self._messages.warn_of(news)
 
     def _metadata(self, *, finished: bool = False) -> Metadata:
-        given = {"every_n_steps": self._loop.every_n_steps, "world_size": self.ranks.size}
+        given = {"every_n_steps": self.loop.every_n_steps, "world_size": self.ranks.size}
         return Metadata(
             state="running",
-            settings=self._options.as_json() | given | self._loop.identity,
+            settings=self._options.as_json() | given | self.loop.identity,
             versions=_versions(),
+            hyperparameters=self.loop.hyperparameters,
+            steps=self._schedule.step,
             findings=self._diagnosis.findings(finished=finished),
             ignored=self._diagnosis.findings(finished=finished, ignored=True),
-            selected=len(self._measurer.selection.indices),
+            selected=self._measurer.selection.count(),
             checks=self._diagnosis.checks(),
-            parameters=self._measurer.status.records(),
+            **{key: value for signal in self._measurer.signals for key, value in signal.metadata().items()},
         )
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from ..notices import ProgressBar, warn
 from ..report.workbook import write
-from ..schema import ROWS, SCALARS
 from ..storage import files
 from ..storage.log import LogFiles
 from ..storage.metadata import Metadata, write_metadata
@@ -53,10 +52,8 @@ class Workbook:
         try:
             with ProgressBar("gradlog: writing the workbook", "B") as bar:
                 bar.total = 2 * log.size  # A large log is read twice.
-                rows, scalars = (replace(log.source(table), on_block=bar.update) for table in (ROWS, SCALARS))
-                contents = thinned_contents(
-                    rows, scalars, log.completed(metadata), log.location, len(self._stats)
-                )
+                sources = [replace(source, on_block=bar.update) for source in log.sources()]
+                contents = thinned_contents(sources, log.completed(metadata), log.location, len(self._stats))
                 with files.replacing(path) as file:
                     write.write_workbook(contents, file, self._stats)
         finally:

@@ -1,7 +1,7 @@
 """A session's way out to files. A writer is handed rows and snapshots, and calls nothing back."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -47,6 +47,7 @@ class Writer:
     """The writer of every rank but 0, which does nothing."""
 
     owes_workbook = False
+    last_workbook: str | None = None
 
     @property
     def is_full(self) -> bool:
@@ -89,14 +90,12 @@ class Writer:
         """If `close` has left it over."""
 
 
-def open_writer(
-    options: Options, ranks: Ranks, start: Start, tables: Iterable[Table], metadata: Metadata
-) -> Writer:
+def open_writer(options: Options, ranks: Ranks, start: Start, metadata: Metadata) -> Writer:
     """A collective: if rank 0 cannot write, every rank raises."""
     writer, problem = Writer(), None
     try:
         if ranks.rank == 0:
-            writer = FileWriter(options, start, tables, metadata, at_once=ranks.size > 1)
+            writer = FileWriter(options, start, metadata, at_once=ranks.size > 1)
     except Exception as error:
         problem = str(error)
         raise
@@ -113,13 +112,11 @@ class FileWriter(Writer):
     With `at_once`, local tables get each row as it comes: when a rank fails, the others may be killed.
     """
 
-    def __init__(
-        self, options: Options, start: Start, tables: Iterable[Table], metadata: Metadata, *, at_once: bool
-    ) -> None:
+    def __init__(self, options: Options, start: Start, metadata: Metadata, *, at_once: bool) -> None:
         self._options, self._metadata, self._at_once = options, metadata, at_once
         folder, step, state, nearby = start
         try:
-            self._log = LogFiles(folder, options.name, step, state.get("log"), nearby, tables, metadata)
+            self._log = LogFiles(folder, options.name, step, state.get("log"), nearby, metadata)
         except Warning:
             raise
         except Exception as error:
@@ -130,7 +127,6 @@ class FileWriter(Writer):
         self._retry_at = 0.0
         self._has_warned = self._has_told_of_mending = self._is_blocked = False
         self._workbook = Workbook(self._log, options.stats)
-        self._rescued_workbook: str | None = None
         self._waiting_tensors: dict[int, Sequence[TensorPart]] = {}
         self._dropped_tensor_files = 0
 
@@ -144,7 +140,7 @@ class FileWriter(Writer):
 
     @property
     def paths(self) -> str:
-        workbook = self._rescued_workbook or self.location.path(".xlsx")
+        workbook = self.last_workbook or self.location.path(".xlsx")
         rows = self.location.path(ROWS.suffix)
         if not self._options.excel:
             return rows
@@ -213,6 +209,8 @@ class FileWriter(Writer):
     def _write_last_workbook(self) -> None:
         if error := self._write_workbook(self.location.path(".xlsx")):
             self._rescue(error, self._rescue_workbook)
+        else:
+            self.last_workbook = self.location.path(".xlsx")
 
     def _write_tables(self) -> Exception | None:
         errors = [_attempt(partial(self._write_table, table)) for table in self._log.tables]
@@ -282,7 +280,7 @@ class FileWriter(Writer):
         path = files.join(folder, next(f"{stem}.xlsx" for stem in stems(name) if f"{stem}.xlsx" not in taken))
         if error := self._write_workbook(path):
             raise error
-        self._rescued_workbook = path
+        self.last_workbook = path
         return path
 
 

@@ -4,34 +4,44 @@ import os
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 
 from ..analysis import verdict
-from ..analysis.grid import grids_of
-from ..schema import DEFAULT_STATS, ROWS, SCALARS, TABLES
+from ..analysis.overview import Overview
+from ..notices import import_extra
+from ..schema import DEFAULT_STATS, ROWS, STATS, TABLES, escape_name
 from ..storage import files
 from ..storage.contents import LogContents
 from ..storage.resaved.dialect import START_BYTES
 from ..storage.resaved.parse import has_log_header
 from .delimited import Delimiters, write_delimited
+from .page.write import write_page
 from .tensors import as_table
-from .workbook.data_sheets import tensor_sheets
+from .workbook.data_sheets import frame_sheets, tensor_sheets
 from .workbook.write import Progress, counting, write_workbook
 from .workbook.xlsx.book import write_book
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t"}
+_WITHOUT_DELIMITERS = {".xlsx": "A workbook", ".html": "A page", ".parquet": "A Parquet file"}
+
+
+def suffix_of(path: str) -> str:
+    return os.path.splitext(path)[1].lower()
 
 
 def delimiters_for(path: str, separator: str | None = None, decimal: str | None = None) -> Delimiters | None:
-    """How to write the file with this ending; None for a workbook."""
-    suffix = os.path.splitext(path)[1].lower()
-    if suffix == ".xlsx":
+    """How to write the file with this ending; None if it is no text table."""
+    suffix = suffix_of(path)
+    if suffix in _WITHOUT_DELIMITERS:
         if separator is not None or decimal is not None:
             raise ValueError(
-                "A workbook follows its reader's locale. Drop --sep and --decimal, or write .csv."
+                f"{_WITHOUT_DELIMITERS[suffix]} has no separators. Drop --sep and --decimal, or write .csv."
             )
         return None
     if suffix not in _SEPARATORS:
-        raise ValueError(f"Cannot tell the format of {path}. End its name in .xlsx, .csv or .tsv.")
+        raise ValueError(
+            f"Cannot tell the format of {path}. End its name in .xlsx, .csv, .tsv, .html or .parquet."
+        )
     if separator is None:
         separator = ";" if decimal == _SEPARATORS[suffix] else _SEPARATORS[suffix]
     return Delimiters("\t" if separator in ("tab", r"\t") else separator, decimal or ".")
@@ -58,7 +68,9 @@ def _holds_a_log(path: str) -> bool:
         return False
     with files.open_binary(path) as file:
         start = file.read(START_BYTES)
-    return not start.startswith(b"PK") and (has_log_header(start) or start.startswith(SCALARS.header))
+    return not start.startswith(b"PK") and (
+        has_log_header(start) or start.startswith(tuple(table.header for table in TABLES))
+    )
 
 
 def export_workbook(
@@ -70,6 +82,47 @@ def export_workbook(
         write_workbook(log, file, stats, progress=progress)
 
 
+def export_page(log: LogContents, path: str) -> None:
+    with files.replacing(path) as file:
+        write_page(log, file)
+
+
+def export_rows(log: LogContents, path: str, stats: Sequence[str]) -> None:
+    """As Parquet. What was not measured is null, and NaN stays NaN."""
+    arrow, parquet = import_extra("pyarrow", "parquet"), import_extra("pyarrow.parquet", "parquet")
+    rows, columns = log.rows, {}
+    unmeasured = ((rows["status"] == "no_grad") | (rows["numel"] == 0)).to_numpy()
+    for name, dtype in ROWS.dtypes.items():
+        values = rows[name].to_numpy()
+        if name not in STATS:
+            columns[name] = arrow.array(values, arrow.string() if dtype is str else arrow.int64())
+        elif name in (stats or STATS):
+            measured = arrow.array(values, arrow.float64(), mask=unmeasured & np.isnan(values))
+            columns[name] = measured.cast(arrow.int64()) if name == "nonfinite" else measured
+    with files.replacing(path) as file:
+        parquet.write_table(arrow.table(columns), file)
+
+
+def export_frame(frame: pd.DataFrame, path: str, sheet: str) -> None:
+    """A short table with texts, in the format that the ending names."""
+    suffix = suffix_of(path)
+    if suffix not in (".xlsx", ".parquet", *_SEPARATORS):
+        raise ValueError(f"Cannot tell the format of {path}. End its name in .xlsx, .csv, .tsv or .parquet.")
+    with files.replacing(path) as file:
+        if suffix == ".xlsx":
+            write_book(file, frame_sheets(sheet, frame))
+        elif suffix == ".parquet":
+            import_extra("pyarrow", "parquet")
+            frame.astype({name: "string" for name in frame if frame[name].dtype == object}).to_parquet(
+                file, index=False
+            )
+        else:
+            safe = frame.map(lambda value: escape_name(value) if isinstance(value, str) and value else value)
+            safe.rename(columns=escape_name).to_csv(
+                file, sep=_SEPARATORS[suffix], index=False, encoding="utf-8-sig"
+            )
+
+
 def export_table(
     log: LogContents,
     path: str,
@@ -79,9 +132,11 @@ def export_table(
     progress: Progress | None = None,
 ) -> None:
     """A row per step and a column per name. By default, the RMS of the log's first kind."""
-    grids = grids_of(log)
-    grids = {kind: grid for kind, grid in grids.items() if kind in (kinds or list(grids)[:1])}
-    wides = {(kind, stat): grid.wide(stat) for kind, grid in grids.items() for stat in stats or ["rms"]}
+    overview = Overview(log)
+    grids = {
+        kind: grid for kind, grid in overview.grids.items() if kind in (kinds or list(overview.grids)[:1])
+    }
+    wides = {(kind, stat): overview.wide(kind, stat) for kind in grids for stat in stats or ["rms"]}
     steps = verdict.sampled_steps(grids)
     header = ["global_step"]
     values = np.full((len(steps), sum(len(wide.names) for wide in wides.values())), np.nan)

@@ -1,23 +1,57 @@
 """The colours that the workbook, the plots and the graph share."""
 
+import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+
+from ..analysis.depth import Depth
 
 NAVY, BLUE, PALE_BLUE = "1F3864", "2E75B6", "A9C7E6"
 RED, ORANGE, GREEN, MAGENTA = "C00000", "ED7D31", "2E7D32", "E0218A"
 PALE_ORANGE, GREY, LIGHT_GREY = "FFDDB0", "6B6B6B", "D9D9D9"
 LINES = (BLUE, ORANGE, GREEN, "7030A0", "00A0B0", "8C564B")
 
-# For each series of the depth chart: its colour, and the width of its line and size of its dots in points.
-DEPTH_LOOKS = {
+_ROLES = ("1F77B4", "2CA02C", "9467BD", "17A2B8", "8C564B", "BCAD22", "1F3864", "7F7F7F", "98C9A3", "AEC7E8")
+_WEAKEST = ("D62728", "FF7F0E", "E377C2", "A01010")
+_LAYER_LOOKS = {
     "first step": (PALE_BLUE, 1, 3),
     "last step": (BLUE, 1, 3),
     "median": (NAVY, 2.25, 5),
+    "other weights": (GREY, 0, 5),
     "zero or no gradient": (ORANGE, 0, 7),
     "NaN or inf": (RED, 0, 7),
-    "named in a finding": (MAGENTA, 0, 10),
+    "named in a finding": (MAGENTA, 0, 8),
 }
+_MOST_MARKERS = 60
+
+
+class Look(NamedTuple):
+    """A line's colour, and its width and the size of its dots in points."""
+
+    color: str
+    width: float
+    marker: int
+    dashed: bool = False
+
+
+def depth_looks(depth: Depth) -> list[Look]:
+    """The weakest roles are thick and red. The two halves of a LoRA adapter share a colour."""
+    looks, colors = [], dict[str, int]()
+    for place, (label, look, values) in enumerate(depth.series):
+        if look == "role":
+            index = colors.setdefault(re.sub(r"lora_[AB]", "", label), len(colors))
+            own = Look(_ROLES[index % len(_ROLES)], 1.25, 3, "lora_B" in label or index >= len(_ROLES))
+        elif look == "weakest":
+            own = Look(
+                _WEAKEST[sum(one.look == look for one in depth.series[:place]) % len(_WEAKEST)], 2.75, 4
+            )
+        else:
+            own = Look(*_LAYER_LOOKS[look])
+        is_crowded = own.width and sum(value is not None for value in values) > _MOST_MARKERS
+        looks.append(own._replace(marker=0) if is_crowded else own)
+    return looks
 
 
 def blend(colors: Sequence[tuple[int, int, int]], place: float, low: float = 0, high: float = 1) -> str:
@@ -30,3 +64,8 @@ def blend(colors: Sequence[tuple[int, int, int]], place: float, low: float = 0, 
 # which keeps the order visible in greyscale and to colour-blind readers.
 _ANCHORS = [(255, 253, 225), (205, 235, 185), (110, 198, 190), (40, 145, 190), (35, 75, 160), (15, 30, 90)]
 PALETTE = [blend(_ANCHORS, shade / 31) for shade in range(32)]
+
+
+def ink_on(shade: int) -> str:
+    """The colour of text on this shade of the palette."""
+    return "FFFFFF" if shade >= 0.55 * len(PALETTE) else "000000"

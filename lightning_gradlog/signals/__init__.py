@@ -2,6 +2,7 @@
 
 from ..step.signal import Signal
 from .activations.signal import Activations
+from .cosine import Cosine
 from .evidence.applied import AppliedNorm
 from .evidence.forwards import Forwards
 from .evidence.graph import Graph
@@ -11,8 +12,11 @@ from .evidence.nan_origin import NanOrigin
 from .evidence.relu_units import ReluUnits
 from .evidence.replicas import Replicas
 from .gradients import Gradients
+from .noise_scale import NoiseScale
+from .rival_losses import RivalLosses
 from .saved_tensors import SavedTensors
 from .scalars import Losses, Scalars
+from .steps import Steps
 from .updates import Updates
 from .weights import Weights
 
@@ -24,6 +28,10 @@ SIGNALS: list[type[Signal]] = [
     Losses,
     Activations,
     Scalars,
+    Steps,
+    Cosine,
+    NoiseScale,
+    RivalLosses,
     Leftovers,
     Graph,
     ReluUnits,

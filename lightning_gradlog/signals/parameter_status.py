@@ -1,5 +1,7 @@
 """The state of the whole model at a glance, for the parameter table of a log."""
 
+from typing import Any
+
 import numpy as np
 
 from ..model.selection import Selection
@@ -7,7 +9,6 @@ from ..options import Options
 from ..step.loop import Loop
 from ..step.signal import Signal
 from ..step.step import Step
-from ..storage.parameters import ParameterRecords
 from ..tensors import moments
 
 
@@ -47,7 +48,7 @@ class ParameterStatus(Signal):
             if step.gradients.skipped:
                 self._overflowed.update(step.part.indices)
             elif not (step.is_empty or self._is_superfluous(step)):
-                self._table[step.part.indices] = step.reading.result.table[step.part.rows]
+                self._table[step.part.indices] = step.reading.result.table[step.part.rows, : moments.WIDTH]
                 self._measured.update(step.part.indices)
                 self._unreached = self._unreached.difference(others).union(unreached)
                 if step.is_recorded:
@@ -60,7 +61,7 @@ class ParameterStatus(Signal):
             lambda: self._update_ratios.update({} if step.gradients.skipped else step.update_ratios)
         )
 
-    def records(self) -> ParameterRecords:
+    def metadata(self) -> dict[str, Any]:
         known = self._unreached | self._measured
         status = [
             s if i in known else "overflow" if i in self._overflowed else "unmonitored"
@@ -72,7 +73,7 @@ class ParameterStatus(Signal):
             if ratios
             else {}
         )
-        return inventory.records(status, moments.rms(self._table), **more)
+        return {"parameters": inventory.records(status, moments.rms(self._table), **more)}
 
     def _is_superfluous(self, step: Step) -> bool:
         """The guard's norms stand in only until there is a sample, so that the table agrees with the rows."""

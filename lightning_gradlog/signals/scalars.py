@@ -1,5 +1,10 @@
 """The scalars of a recorded step."""
 
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from ..schema import Group
 from ..step.signal import Signal
 from ..step.step import Step
 from ..tensors.measure import Numbers
@@ -31,15 +36,13 @@ class Scalars(Signal):
     def before_update(self, step: Step) -> None:
         if not step.is_recorded:
             return
-        given = [
-            group.get("lr") for each in self.loop.stepping(step.optimizer) for group in each.param_groups
-        ]
-        rates = Numbers({f"lr_group{n}" if n else "lr": lr for n, lr in enumerate(given) if lr is not None})
+        given = {group.scalar: options.get("lr") for group, options in self._groups(step.optimizer)}
+        rates = Numbers({name: lr for name, lr in given.items() if lr is not None})
 
         def finish() -> None:
             own, seen = rates.values(), step.gradients
-            if seen.has_grad.any():
-                own["grad_norm"] = float(seen.squares[seen.has_grad].sum() ** 0.5)
+            if (norm := step.selected_norm) is not None:
+                own["grad_norm"] = norm
             if seen.scale is not None:
                 own["loss_scale"] = seen.scale
             # Averaging needs a collective, and ranks need not agree to record between samples.
@@ -47,3 +50,15 @@ class Scalars(Signal):
             step.scalars = means | {name: own[name] for name in own if name not in means} | step.scalars
 
         step.when_ready(finish, rates.start())
+
+    def metadata(self) -> dict[str, Any]:
+        turns = range(1 if self.loop.is_plain else len(self.loop.optimizers()))
+        return {"groups": [group for turn in turns for group, _ in self._groups(turn)]}
+
+    def _groups(self, turn: int) -> Iterator[tuple[Group, dict[str, Any]]]:
+        """Those of the optimizers that take this one's step, each with its options."""
+        places = count()
+        for number, optimizer in enumerate(self.loop.stepping(turn), turn):
+            for index, options in enumerate(optimizer.param_groups):
+                scalar = f"lr_group{place}" if (place := next(places)) else "lr"
+                yield Group(number, index, str(options.get("name", f"group {index}")), scalar), options

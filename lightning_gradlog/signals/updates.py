@@ -31,7 +31,7 @@ class Updates(Signal):
         if before is None or not before.indices:
             return
         indices, changes, ranks = before.indices, before.changes(), self.loop.ranks
-        measurement = step.inventory.measure(indices, changes)
+        measurement = step.inventory.measure(indices, changes, bin_unit=self.options.bin_unit)
         if step.is_due:
             step.tensor_parts += parameter_parts("update", step.selection, ranks, indices, changes).values()
 

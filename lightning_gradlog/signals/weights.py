@@ -19,7 +19,9 @@ class Weights(Signal):
             return
         indices, ranks, is_tracked = step.part.indices, self.loop.ranks, self.options.tracks("weight")
         weights = step.inventory.weights(indices)
-        measurement = step.inventory.measure(indices, weights)
+        measurement = step.inventory.measure(
+            indices, weights, bin_unit=self.options.bin_unit if is_tracked else None
+        )
         if is_tracked and step.is_due:
             step.tensor_parts += parameter_parts("weight", step.selection, ranks, indices, weights).values()
 

@@ -8,8 +8,21 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..schema import Statistics
+from ..schema import Finding, Rows
 from ..tensors.ranks import Ranks
+
+
+class Listener:
+    """Someone who follows a run on rank 0, such as the user's loggers."""
+
+    def take_rows(self, step: int, rows: Sequence[Rows]) -> None:
+        """Of a recorded step, in several parts."""
+
+    def take_findings(self, step: int, findings: Sequence[Finding]) -> None:
+        """All of them, whenever there is a new warning."""
+
+    def close(self, step: int, findings: Sequence[Finding], workbook: str | None) -> None:
+        """After the user's own last checkpoint, as this may be slow."""
 
 
 @dataclass(frozen=True)
@@ -25,10 +38,13 @@ class Loop:
         is_in_step: Whether a tensor that is computed now belongs to the coming step.
         may_be_compiled: Whether the model's forward may run in compiled code.
         is_clipped: The loop clips the gradients.
+        max_norm: The value at which it clips their total norm, if it says that it does.
+        clips_as_told: Nothing is known to change the gradients otherwise, so their norm can be worked out.
         batch: The batch that is being trained on, if the loop tells.
         replay: Computes that batch's loss once more, if the loop can.
         identity: What else the log should say of the run, such as its name in the user's logger.
-        on_statistics: Is given each step's statistics, on rank 0.
+        hyperparameters: What tells this run from the others of a sweep, as JSON values.
+        listener: Is told of the samples, the findings and the workbook.
     """
 
     model: nn.Module
@@ -43,10 +59,13 @@ class Loop:
     is_in_step: Callable[[], bool] = lambda: True
     may_be_compiled: bool = True
     is_clipped: bool = False
+    max_norm: float | None = None
+    clips_as_told: bool = False
     batch: Callable[[], object] = lambda: None
     replay: Callable[[], torch.Tensor] | None = None
     identity: dict[str, str] = field(default_factory=dict)
-    on_statistics: Callable[[int, Statistics], None] | None = None
+    hyperparameters: dict[str, Any] = field(default_factory=dict)
+    listener: Listener = field(default_factory=Listener)
 
     def stepping(self, optimizer: int) -> Sequence[Optimizer]:
         """The optimizers that take the step of this one."""

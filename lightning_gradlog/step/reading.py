@@ -1,6 +1,7 @@
 """The gradients after a backward, measured before anything can clip them."""
 
 import weakref
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -24,14 +25,15 @@ class Result(NamedTuple):
         table: The moments of each of `Selection.indices`.
         scale: The loss scale, if there is a scaler.
         divisor: What the gradients had to be divided by.
-        overflowed: Unselected parameters with NaN or inf, which make a loss scaler skip the step too.
+        others: By index in the inventory, the norms of the optimizers' unselected gradients, if they were
+            taken.
     """
 
     table: Floats
     scale: float | None
     divisor: float
     loss: float | None
-    overflowed: set[int]
+    others: Floats | None
 
 
 class Reading:
@@ -42,6 +44,8 @@ class Reading:
     Args:
         is_full: Take all moments, and not only norms.
         is_scaled: Whether the gradients still have the loss scale in them.
+        with_bins: Take histograms too.
+        ahead: The optimizers whose coming step is the last before one of their samples.
 
     Attributes:
         pending: What has to be fetched. Add to it to have more come in the same transfer.
@@ -49,29 +53,40 @@ class Reading:
     """
 
     def __init__(
-        self, loop: Loop, selection: Selection, window: Window, *, is_full: bool, is_scaled: bool
+        self,
+        loop: Loop,
+        selection: Selection,
+        window: Window,
+        *,
+        is_full: bool,
+        is_scaled: bool,
+        with_bins: bool,
+        ahead: Sequence[int],
     ) -> None:
         self.selection, self.is_full, self._loop, self._is_scaled = selection, is_full, loop, is_scaled
-        self.is_manual = loop.is_manual
+        self.is_manual, self.ahead = loop.is_manual, ahead
         self.used_by: set[int] = set()
         self._observations: dict[int, Observation] = {}
         inventory, scale = selection.inventory, loss_scale(loop.scaler, loop.device)
         gradients = inventory.gradients(selection.indices)
         # Under manual optimization, the user's code can replace them before the step.
         self._gradients = [g if g is None else weakref.ref(g) for g in gradients] if loop.is_manual else None
-        self._selected = inventory.measure(selection.indices, gradients, norms_only=not is_full)
+        unit = (scale if is_scaled and scale is not None else 1.0) if with_bins else None
+        self._selected = inventory.measure(
+            selection.indices, gradients, norms_only=not is_full, bin_unit=unit
+        )
         self._has_scale = scale is not None
         self._numbers = measure_numbers([1.0 if scale is None else scale, *window.losses])
         count, accumulation = window.loss_count, loop.accumulation()
         self._loss_factor = (accumulation / count if accumulation else 1) if count else None
         self.pending = [self._selected, self._numbers]
 
-        parts = selection.by_optimizer if is_full and self._has_scale else ()
-        self._others = sorted({index for part in parts for index in part.others})
+        # Clipping and a loss scaler go by all gradients, selected or not.
+        self._others = selection.others if is_full or self._has_scale or loop.max_norm else []
         if self._others:
             self._rest = inventory.measure(self._others, inventory.gradients(self._others), norms_only=True)
             self.pending.append(self._rest)
-            if loop.is_manual:  # The user's clipping could hide an overflow from a second look.
+            if loop.is_manual:  # The user's clipping would spoil a second look.
                 fetch(self.pending)
 
     @cached_property
@@ -84,15 +99,18 @@ class Reading:
         loss = float(losses.sum() / (1 if self._loop.is_plain else scale))
         divisor = scale if self._is_scaled else 1.0
         table = inventory.merged(self._selected, ranks, extremes=self.is_full)
-        bad = (
-            inventory.merged(self._rest, ranks, extremes=False)[:, NONFINITE] if self._others else np.empty(0)
-        )
+        others = None
+        if self._others:
+            others = moments.empty(len(inventory.tensors))
+            others[self._others] = moments.divided(
+                inventory.merged(self._rest, ranks, extremes=False), divisor
+            )
         return Result(
             table=table if divisor == 1 else moments.divided(table, divisor),
             scale=float(scale) if self._has_scale else None,
             divisor=float(divisor),
             loss=None if self._loss_factor is None else loss * self._loss_factor,
-            overflowed={index for index, count in zip(self._others, bad, strict=True) if count},
+            others=others,
         )
 
     def serves(self, optimizer: int) -> bool:
@@ -121,7 +139,7 @@ class Reading:
         nonfinite = table[:, NONFINITE] > 0
         skipped = result.scale is not None and (
             bool((nonfinite & part.layers.in_optimizer).any())
-            or not result.overflowed.isdisjoint(part.others)
+            or (result.others is not None and bool(result.others[part.others, NONFINITE].any()))
         )
         self._observations[optimizer] = observation = Observation(
             step=step,

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from ..model.selection import Selection
 from ..notices import warn
 from ..options import Options
-from ..schema import Table
 from ..tensors.measure import Measurement
 from .loop import Loop
 from .reading import Reading
@@ -23,12 +22,12 @@ class Signal:
     function for `Step.when_ready`, which in turn must not look at live tensors.
 
     Attributes:
-        tables: The tables that it fills, besides the rows and the scalars.
+        looks_ahead: It needs the gradients of the step before each sample, also without the guard.
         purpose: Makes it optional: if it fails, a warning says that this is lost, and the run goes on.
             Not for a signal with a collective, which every rank must run.
     """
 
-    tables: ClassVar[tuple[Table, ...]] = ()
+    looks_ahead: ClassVar[bool] = False
     purpose: ClassVar[str | None] = None
     has_failed = False
 
@@ -67,11 +66,27 @@ class Signal:
     def examine(self, step: Step) -> None:
         """A rule finds this step remarkable. Its numbers are there, and the model is still as it was."""
 
+    def with_applied_gradients(self, step: Step, divisor: Tensor | float) -> None:
+        """The optimizer is about to use the gradients, after any clipping. Not every step gets here."""
+
+    def conclude(self, step: Step) -> None:
+        """Nothing more will be known of this step's gradients. No collective may run here."""
+
     def after_update(self, step: Step) -> None:
         """For recorded steps only. Set `step.awaits_update` if the weights must be the new ones by then."""
 
     def end_batch(self) -> None:
         """No forward belongs to training until the next `before_forward`. May be repeated."""
+
+    def metadata(self) -> dict[str, Any]:
+        """Fields for the log's `Metadata`."""
+        return {}
+
+    def state(self) -> Any:
+        """Builtins for a checkpoint, if the signal remembers anything."""
+
+    def restore(self, state: Any) -> None:
+        """Go on from a checkpoint's `state()`."""
 
     def why_silent(self, samples: int) -> str | None:
         """A warning if something that was asked for has given nothing in so many samples."""

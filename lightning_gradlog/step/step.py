@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..diagnosis.evidence import Observation
-from ..schema import SCALARS, Floats, Mask, Records, Rows, Statistics
+from ..schema import SCALARS, Floats, Histograms, Mask, Records, Rows, Statistics
 from ..tensors import moments
 from ..tensors.measure import Measurement, fetch
-from ..tensors.moments import COUNT, SEEN
+from ..tensors.moments import BINS, COUNT, SEEN, SQUARES
 from .parts import TensorPart
 from .reading import Reading
 from .window import Window
@@ -30,6 +30,9 @@ class Step:
         had_backward: The loop has reported the backward that led to it.
         awaits_update: A signal has more to measure once the optimizer has stepped.
         rank_means: Scalars that are averaged over ranks in a due step.
+        rank_flags: Those of all ranks come together in a due step, so that they can agree on a collective.
+        lr: The learning rate of the optimizer's first group.
+        applied_norm: The total norm of the gradients as the optimizer got them, if that was measured.
         evidence: Fields for the rules' `Observation`, besides those of the gradients.
         first_nan_output: The first module whose tracked output held NaN.
         weight_rms: By index in the inventory, if the weights were measured.
@@ -51,6 +54,9 @@ class Step:
     rows: list[Rows] = field(default_factory=list)
     scalars: dict[str, float] = field(default_factory=dict)
     rank_means: dict[str, float] = field(default_factory=dict)
+    rank_flags: set[str] = field(default_factory=set)
+    lr: float | None = None
+    applied_norm: float | None = None
     tensor_parts: list[TensorPart] = field(default_factory=list)
     evidence: dict[str, Any] = field(default_factory=dict)
     first_nan_output: str | None = None
@@ -91,8 +97,22 @@ class Step:
         """Whether no backward has led to this step, so that it says nothing about the model."""
         return not (self.had_backward or (self.reading.is_manual and self.gradients.has_grad.any()))
 
+    @property
+    def selected_norm(self) -> float | None:
+        seen = self.gradients
+        return float(seen.squares[seen.has_grad].sum() ** 0.5) if seen.has_grad.any() else None
+
+    @cached_property
+    def total_norm(self) -> float | None:
+        """Of all the optimizer's gradients, whatever the patterns. None if only the selected are measured."""
+        others = self.reading.result.others
+        if self.part.others and others is None:
+            return None
+        rest = 0 if others is None else others[self.part.others, SQUARES].sum()
+        return float(np.sqrt(self.gradients.squares[self.gradients.applied].sum() + rest))
+
     def observation(self) -> Observation:
-        return replace(self.gradients, **self.evidence)
+        return replace(self.gradients, batches=self.window.batches, **self.evidence)
 
     def add_statistics(self, kind: str, names: list[str], table: Floats) -> None:
         """A row for each name, from its moments."""
@@ -101,10 +121,16 @@ class Step:
             status = moments.status(table, skipped=skipped).tolist()
             numel = np.rint(table[:, COUNT]).astype(np.int64).tolist()
             self.rows.append(Statistics(kind, names, status, numel, moments.statistics(table)))
+            if table[:, BINS].size and (seen := np.flatnonzero(table[:, SEEN])).size:
+                counts = table[:, BINS] if len(seen) == len(table) else table[seen, BINS]
+                self.rows.append(
+                    Histograms(kind, [names[row] for row in seen], (counts + 0.5).astype(np.int64))
+                )
 
     def add_parameter_statistics(self, kind: str, indices: Sequence[int], table: Floats) -> None:
-        table = table.copy()
-        for row in np.flatnonzero(table[:, SEEN] == 0).tolist():
+        unseen = np.flatnonzero(table[:, SEEN] == 0).tolist()
+        table = table.copy() if unseen else table
+        for row in unseen:
             table[row, COUNT] = self.inventory.numel(indices[row])
         self.add_statistics(kind, [self.inventory.names[index] for index in indices], table)
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+from ..diagnosis.evidence import Batches
 from ..tensors import sharding
 from ..tensors.measure import fetch, measure_numbers
 from ..tensors.moments import SUM
@@ -16,6 +17,7 @@ class Window:
 
     Attributes:
         losses: Terms whose sum is that of all the window's losses, of which there are `loss_count`.
+        batches: Which of the loader's batches these are, if the loop tells.
     """
 
     def __init__(self) -> None:
@@ -25,6 +27,15 @@ class Window:
     def forget_losses(self) -> None:
         self.losses: list[Tensor | float] = []
         self.loss_count = 0
+        self.batches: Batches | None = None
+        self._last_batch: Batches | None = None
+
+    def add_batch(self, batch: Batches | None) -> None:
+        """A batch may be added again."""
+        if batch and batch is not self._last_batch:
+            before = self.batches
+            self.batches = before._replace(number=before.number + batch.number) if before else batch
+            self._last_batch = batch
 
     def add_loss(self, loss: Tensor | float) -> None:
         if isinstance(loss, Tensor) and loss.numel() != 1:

@@ -40,7 +40,14 @@ class AppendFile:
         self._interrupted: bool
         self._lines: int
         self._crc: int
-        self._adopt()
+        self._is_made = os.path.exists(path)
+        if self._is_made:
+            self._adopt()
+        else:
+            self.size, self._ending, self._crc = len(table.header), table.header, crc32(table.header)
+            self._lines, self._interrupted = 1, False
+            with suppress(OSError):  # A flush tries again, and tells why it cannot.
+                self._make()
 
     @property
     def last_line(self) -> str:
@@ -57,6 +64,8 @@ class AppendFile:
 
     def flush(self) -> str | None:
         """Append what is waiting. Returns what the user should know, if the file had to be mended."""
+        if not self._is_made:
+            self._make()
         news = None if self._is_intact() else self._mend()
         if data := b"".join(self._unwritten):
             self._interrupted = True
@@ -108,6 +117,11 @@ class AppendFile:
             self._held.close()
             self._held = None
 
+    def _make(self) -> None:
+        with files.replacing(self.path) as file:
+            file.write(self.table.header)
+        self._adopt()
+
     def _adopt(self) -> None:
         with open(self.path, "rb") as file:
             self._lines = self._crc = 0
@@ -116,7 +130,7 @@ class AppendFile:
             self.size = file.tell()
             file.seek(max(0, self.size - (1 << 16)))
             self._ending = _ending(file.read())
-        self._interrupted = False
+        self._interrupted, self._is_made = False, True
         self.close()
         # An open file outlives its folder. On Windows it would only stop Excel from saving.
         if os.name == "posix":

@@ -20,12 +20,14 @@ class LogContents:
 
     Attributes:
         steps_logged: If the tables hold only some of the log's steps, how many the log has.
+        has_all_steps: False if the table of steps keeps only its extremes.
     """
 
     tables: Mapping[Table, pd.DataFrame] = field(default_factory=dict)
     metadata: Metadata = field(default_factory=Metadata)
     location: Location | None = None
     steps_logged: int | None = None
+    has_all_steps: bool = True
 
     def table(self, table: Table) -> pd.DataFrame:
         """Empty if the log lacks it."""

@@ -93,6 +93,16 @@ def names_in(folder: str) -> list[str]:
         return []
 
 
+def folders_in(folder: str) -> list[str]:
+    """Links are left out, as they could lead in a circle."""
+    fs, inner = filesystem(folder)
+    try:
+        entries = [e for e in fs.ls(inner, detail=True) if e["type"] == "directory" and not e.get("islink")]
+    except OSError:
+        return []
+    return sorted(e["name"].rstrip("/").rpartition("/")[2] for e in entries if e["name"].rstrip("/") != inner)
+
+
 def open_binary(path: str) -> BinaryIO:
     if not is_remote(path):
         return open(path, "rb")

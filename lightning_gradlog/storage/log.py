@@ -16,6 +16,7 @@ from .files import Location
 from .known_rows import KnownRows
 from .metadata import Metadata, Segment, write_metadata
 from .mirror import Mirror
+from .reader import has_table
 from .tables import TableSource
 
 
@@ -28,7 +29,6 @@ class LogFiles:
         step: The step that training starts from.
         state: The `state()` of the log that this one continues.
         nearby: More folders in which to look for that log, in case it has been moved.
-        tables: Those that this run fills. The ones that the continued log has are kept too.
         metadata: What the JSON file starts with.
     """
 
@@ -39,7 +39,6 @@ class LogFiles:
         step: int,
         state: Mapping[str, Any] | None,
         nearby: Iterable[str],
-        tables: Iterable[Table],
         metadata: Metadata,
     ) -> None:
         state = state or {}
@@ -54,8 +53,7 @@ class LogFiles:
         self._mirror = Mirror() if files.is_remote(folder) else None
 
         old = self._find_old(state, [folder, *nearby]) if state else None
-        wanted = {ROWS, SCALARS, *tables}
-        self.tables = [t for t in TABLES if t in wanted or (old and files.exists(old[0].path(t.suffix)))]
+        self.tables = [t for t in TABLES if t in (ROWS, SCALARS) or (old and has_table(old[0], t))]
         in_place = Claim.existing(old[0]) if old and old[0].folder == folder else None
         self._claim = in_place or Claim.new(folder, name, self._writer)
         try:
@@ -68,7 +66,7 @@ class LogFiles:
                     )
             if old and not in_place and (error := self._carry_over(*old, step)):
                 self._warn_unreadable(error)
-                old = None
+                old, self.tables = None, [ROWS, SCALARS]
             for table in () if old else self.tables:
                 with files.replacing(self._working_path(table)) as file:
                     file.write(table.header)
@@ -97,12 +95,7 @@ class LogFiles:
 
     @property
     def size(self) -> int:
-        """The bytes of the rows and the scalars."""
-        return sum(
-            file.size + file.unwritten_bytes
-            for table, file in self._files.items()
-            if table in (ROWS, SCALARS)
-        )
+        return sum(file.size + file.unwritten_bytes for file in self._files.values())
 
     @property
     def unwritten_bytes(self) -> int:
@@ -115,6 +108,8 @@ class LogFiles:
     def add(self, step: int, epoch: int, rows: Rows) -> None:
         if rows.table is ROWS:
             self._last_step = step
+        if rows.table not in self._files:
+            self._add_table(rows.table)
         self._files[rows.table].add(rows.lines(step, epoch))
 
     def add_between_steps(self, step: int, epoch: int, scalars: Mapping[str, float]) -> None:
@@ -166,11 +161,11 @@ class LogFiles:
 
     def contents(self, metadata: Metadata) -> LogContents:
         """Everything logged so far, written or not."""
-        tables = {table: file.source().read() for table, file in self._files.items()}
+        tables = {source.table: source.read() for source in self.sources()}
         return LogContents(tables, self.completed(metadata), self.location)
 
-    def source(self, table: Table) -> TableSource:
-        return self._files[table].source()
+    def sources(self) -> list[TableSource]:
+        return [file.source() for file in self._files.values()]
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint needs in order to continue this log. Builtins only."""
@@ -206,6 +201,10 @@ class LogFiles:
             lineage=self._lineage,
             last_lines={table.suffix: file.last_line for table, file in self._files.items()},
         )
+
+    def _add_table(self, table: Table) -> None:
+        self._files = self._files | {table: AppendFile(table, self._working_path(table))}
+        self.tables = list(self._files)
 
     def _working_path(self, table: Table) -> str:
         return self.local_location.path(table.suffix)

@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any, TypedDict
 
 from ..notices import LogError, warn
-from ..schema import FORMAT_VERSION, PARAMETER_COLUMNS, Check, Finding
+from ..schema import FORMAT_VERSION, PARAMETER_COLUMNS, Check, Finding, Group
 from . import files
 from .files import Location
 from .parameters import ParameterRecords
+from .tally import Tally
 
 
 class Segment(TypedDict):
@@ -42,6 +43,11 @@ class Metadata:
     checks: Sequence[Check] = ()
     selected: int | None = None
     parameters: Sequence[dict[str, Any]] = ()
+    forward_order: Sequence[int] = ()
+    groups: Sequence[Group] = ()
+    hyperparameters: Mapping[str, Any] = field(default_factory=dict)
+    steps: int | None = None
+    tallies: Sequence[Tally] = ()
     dropped_rows: int = 0
     dropped_tensor_files: int = 0
     lineage: Sequence[Segment] = ()
@@ -58,11 +64,11 @@ class Metadata:
 
     def as_json(self) -> dict[str, Any]:
         content = {key: value for key, value in vars(self).items() if value is not None}
-        return (
-            content
-            | {"parameters": list(self.parameters)}
-            | {key: [each._asdict() for each in content[key]] for key in ("findings", "ignored", "checks")}
-        )
+        content |= {"parameters": list(self.parameters), "tallies": [each.as_json() for each in self.tallies]}
+        return content | {
+            key: [each._asdict() for each in content[key]]
+            for key in ("findings", "ignored", "checks", "groups")
+        }
 
 
 def _tuples(kind: Any, records: Any) -> list[Any]:
@@ -82,6 +88,9 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "findings": partial(_tuples, Finding),
     "ignored": partial(_tuples, Finding),
     "checks": partial(_tuples, Check),
+    **{"steps": int, "hyperparameters": dict, "forward_order": lambda order: [int(index) for index in order]},
+    "groups": partial(_tuples, Group),
+    "tallies": lambda tallies: [Tally.from_json(tally) for tally in tallies],
     "parameters": partial(_dicts, PARAMETER_COLUMNS),
     "lineage": partial(_dicts, list(Segment.__annotations__)),
 }

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 
 from ..notices import LogError, counted, listed, warn
-from ..schema import ROWS, TABLES, Table, side_suffixes
+from ..schema import HISTOGRAMS, LOSSES, ROWS, SCALARS, TABLES, Table, side_suffixes
 from . import files
 from .compact import compact_rows
 from .contents import LogContents
@@ -13,27 +13,38 @@ from .metadata import Metadata, peek_metadata, read_metadata
 from .resaved.dialect import START_BYTES
 from .resaved.parse import has_log_header
 from .tables import TableSource
+from .thinning import few_histograms
 
 # Where logs lie under a Trainer's folders, from the nearest to the farthest.
 _SUBFOLDERS = ("gradlog", "version_*/gradlog", "lightning_logs/version_*/gradlog", "mlruns/gradlog")
+_DEEPEST = 10
 
 
 def open_log(location: Location, rows_path: str | None = None, *, only_rms: bool = False) -> LogContents:
     """`rows_path` is the file with the rows, if it has been renamed.
 
-    With `only_rms`, all is checked, but the rows are kept in a compact form with no other statistic.
+    With `only_rms`, it gives what `gradlog show` needs. All rows are checked, but only their RMS is kept.
     """
     metadata = read_metadata(location)
-    sources = [source(location, table, metadata) for table in TABLES]
-    sources[0] = replace(sources[0], path=rows_path or sources[0].path)
-    tables = {ROWS: sources[0].consume(compact_rows) if only_rms else sources[0].read()}
-    return LogContents(tables | {each.table: each.read() for each in sources[1:]}, metadata, location)
+    sources = {table: source(location, table, metadata) for table in TABLES}
+    sources[ROWS] = replace(sources[ROWS], path=rows_path or sources[ROWS].path)
+    if not only_rms:
+        return LogContents({table: each.read() for table, each in sources.items()}, metadata, location)
+    tables = {ROWS: sources[ROWS].consume(compact_rows), HISTOGRAMS: few_histograms(sources[HISTOGRAMS])}
+    return LogContents(
+        tables | {table: sources[table].read() for table in (SCALARS, LOSSES)}, metadata, location
+    )
 
 
 def source(location: Location, table: Table, metadata: Metadata) -> TableSource:
+    path = location.path(table.suffix) if table is ROWS or has_table(location, table) else None
+    return TableSource(table, path, last_line=metadata.last_lines.get(table.suffix))
+
+
+def has_table(location: Location, table: Table) -> bool:
+    """A file of that name may instead be another log, such as one named `run.steps`."""
     path = location.path(table.suffix)
-    present = table is ROWS or files.exists(path)
-    return TableSource(table, path if present else None, last_line=metadata.last_lines.get(table.suffix))
+    return files.exists(path) and not _holds_rows(path)
 
 
 def locate(path: str) -> tuple[Location, str]:
@@ -44,7 +55,7 @@ def locate(path: str) -> tuple[Location, str]:
         raise FileNotFoundError(f"{path} does not exist. Give a log's folder or its CSV file.")
     folder, name = files.split(path)
     for suffix in (*side_suffixes(), ".xlsx", ".json"):
-        if name.endswith(suffix):
+        if name.endswith(suffix) and not (suffix.endswith(".csv") and _holds_rows(path)):
             location = Location(folder, name.removesuffix(suffix))
             if not files.exists(location.path(ROWS.suffix)):
                 raise LogError(
@@ -58,12 +69,28 @@ def locate(path: str) -> tuple[Location, str]:
 def logs_in(folder: str) -> list[str]:
     """The CSV files in a folder that hold the rows of a log."""
     names = [name for name in files.names_in(folder) if name.lower().endswith(".csv")]
-    paths = [
-        files.join(folder, n)
-        for n in names
-        if not n.lower().endswith((*side_suffixes(), ROWS.superseded_suffix))
-    ]
+    paths = [files.join(folder, name) for name in names if not name.lower().endswith(ROWS.superseded_suffix)]
     return [path for path in paths if _holds_rows(path)]
+
+
+def logs_under(path: str) -> list[str]:
+    """The CSV files of all logs in a folder and its subfolders, oldest first."""
+    if not files.is_folder(path):
+        return [locate(path)[1]]
+    logs, folders = [], [path]
+    for _ in range(_DEEPEST):
+        logs += [log for folder in folders for log in logs_in(folder)]
+        inner = ((folder, name) for folder in folders for name in files.folders_in(folder))
+        folders = [
+            files.join(*each)
+            for each in inner
+            if not (each[1].startswith(".") or each[1].endswith(".tensors"))
+        ]
+    if not logs:
+        raise FileNotFoundError(
+            f"There is no log in {path} or below it. Give the folder that holds your runs."
+        )
+    return sorted(logs, key=_age)
 
 
 def _holds_rows(path: str) -> bool:
@@ -88,7 +115,8 @@ def _newest_in(folder: str) -> str:
         inside = len(folder) + 1
         warn(
             f"{folder} holds {counted(len(logs), 'log')}; opening the newest, {newest[inside:]!r}. "
-            f"For another, give its CSV file: {listed(log[inside:] for log in reversed(others))}."
+            f"For another, give its CSV file: {listed(log[inside:] for log in reversed(others))}. "
+            f"To see and check them all, run: gradlog runs {folder}"
         )
     return newest
 

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..schema import ROWS, SCALARS, Table, frame_lines, side_suffixes
+from ..schema import ROWS, SCALARS, Table, frame_lines
 from . import files, reader
 from .appending import keep_copy, write_table
 from .files import Location
@@ -39,7 +39,9 @@ def find_log(saved: Location, root: str, folders: Sequence[str]) -> tuple[Locati
             names = files.names_in(folder)
         except Exception:  # The folder of an old checkpoint may be on a store that is out of reach.
             continue
-        tables = [name for name in names if name.endswith(ROWS.suffix) and not name.endswith(side_suffixes())]
+        tables = [
+            name for name in names if name.endswith(ROWS.suffix) and not name.endswith(ROWS.superseded_suffix)
+        ]
         for stem in (name.removesuffix(ROWS.suffix) for name in tables):
             location = Location(folder, stem)
             if stem.startswith(f"{saved.stem}-rescued"):

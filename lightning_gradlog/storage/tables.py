@@ -9,9 +9,10 @@ from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from ..notices import warn
-from ..schema import KINDS, ROWS, STATS, STATUSES, Table, unescape_name
+from ..schema import KINDS, ROWS, STATS, STATUSES, Floats, Table, unescape_name
 from . import files
 from .resaved.parse import check_lines, parse_resaved
 
@@ -162,10 +163,14 @@ def _parse(table: Table, lines: bytes) -> pd.DataFrame:
             raise NotAsWritten
         return chunk.assign(
             **{column: _unescaped(chunk[column]) for column in texts},
-            **{column: chunk[column].to_numpy().astype(np.float64) for column in exact},
+            **{column: _exact(chunk[column].to_numpy(), table) for column in exact},
         )
     except (ValueError, OverflowError) as error:
         raise NotAsWritten from error
+
+
+def _exact(cells: NDArray[Any], table: Table) -> Floats:
+    return (np.where(cells == "", "nan", cells) if table.has_gaps else cells).astype(np.float64)
 
 
 def _has_sound_labels(table: Table, chunk: pd.DataFrame) -> bool:

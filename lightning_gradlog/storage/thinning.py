@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-from ..schema import ROWS, SCALARS, Floats, Integers
+from ..schema import HISTOGRAMS, ROWS, SCALARS, STEPS, Floats, Integers
 from .contents import LogContents
 from .files import Location
 from .metadata import Metadata
@@ -16,6 +17,8 @@ from .tables import TableSource, concat
 
 MAX_CELLS = 1_000_000
 _SMALL_BYTES = 16 << 20  # A log up to this size is read once, whole; a larger one twice, in chunks.
+_HISTOGRAM_STEPS, _HISTOGRAM_ROWS = 40, 20_000
+_WHOLE_STEPS_BYTES, _BYTES_PER_STEP, _SPANS = 1 << 20, 80, 1000
 
 
 class _Outline(NamedTuple):
@@ -30,12 +33,50 @@ class _Outline(NamedTuple):
 
 
 def thinned_contents(
-    rows: TableSource, scalars: TableSource, metadata: Metadata, location: Location, sheets_per_kind: int
+    sources: Iterable[TableSource], metadata: Metadata, location: Location, sheets_per_kind: int
 ) -> LogContents:
     """As much of a log as a workbook should hold."""
-    keep = [finding.first_step for finding in metadata.findings]
-    *frames, steps_logged = _read_thinned(rows, scalars, sheets_per_kind, keep)
-    return LogContents({ROWS: frames[0], SCALARS: frames[1]}, metadata, location, steps_logged)
+    keep, left = [finding.first_step for finding in metadata.findings], {s.table: s for s in sources}
+    rows, scalars, steps_logged = _read_thinned(left.pop(ROWS), left.pop(SCALARS), sheets_per_kind, keep)
+    tables, kept = {ROWS: rows, SCALARS: scalars}, rows["global_step"].unique()
+    for table, source in left.items():
+        if table is STEPS:
+            tables[table] = _read_extremes(source, keep)
+        elif table is HISTOGRAMS:
+            tables[table] = few_histograms(source)
+        else:
+            tables[table] = source.read() if steps_logged is None else _read_steps(source, kept)
+    has_all_steps = STEPS not in left or _bytes(left[STEPS]) <= _WHOLE_STEPS_BYTES
+    return LogContents(tables, metadata, location, steps_logged, has_all_steps)
+
+
+def few_histograms(source: TableSource) -> pd.DataFrame:
+    """Those of evenly spaced steps, and enough for any picture."""
+    outline = source.consume(_outline)
+    wanted = min(_HISTOGRAM_STEPS, max(_HISTOGRAM_ROWS // max(outline.columns, 1), 2)) * len(outline.series)
+    return (
+        source.read()
+        if outline.steps <= wanted
+        else _read_steps(source, _spaced(outline, wanted / outline.steps))
+    )
+
+
+def _read_extremes(source: TableSource, keep: Collection[int]) -> pd.DataFrame:
+    """Of a long table of steps, those with the lowest and highest norms and losses in each range of steps."""
+    if _bytes(source) <= _WHOLE_STEPS_BYTES:
+        return source.read()
+    span = _bytes(source) // (_BYTES_PER_STEP * _SPANS)
+
+    def extremes(chunk: pd.DataFrame) -> pd.DataFrame:
+        steps, figures = (
+            chunk["global_step"],
+            chunk[["global_step", "loss", "grad_norm", "total_norm", "nonfinite"]],
+        )
+        spans = [steps // span, chunk["optimizer"], chunk["skipped"]]
+        ends = figures.fillna(np.inf).groupby(spans).idxmin(), figures.fillna(-np.inf).groupby(spans).idxmax()
+        return chunk[chunk.index.isin(np.ravel(ends)) | steps.isin(list(keep))]
+
+    return source.consume(lambda chunks: concat(STEPS, map(extremes, filter(len, chunks))))
 
 
 def _read_thinned(
@@ -89,7 +130,7 @@ def _spaced(outline: _Outline, share: float) -> Floats:
     return np.concatenate(chosen)
 
 
-def _read_steps(source: TableSource, steps: Floats) -> pd.DataFrame:
+def _read_steps(source: TableSource, steps: ArrayLike) -> pd.DataFrame:
     return source.consume(
         lambda chunks: concat(source.table, (chunk[np.isin(chunk["global_step"], steps)] for chunk in chunks))
     )

@@ -1,5 +1,6 @@
 """Moments of contiguous float32 CPU tensors in one fused pass. Imported only if numba is installed."""
 
+import math
 from collections.abc import Callable, Sequence
 from threading import Thread
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from numba.extending import intrinsic
 from torch import Tensor
 
+from .. import bins
 from ..schema import Floats
 from . import moments
 from .moments import ABS_SUM, MAX, NEG_MIN, NONFINITE, SQUARES, SUM, ZEROS
@@ -17,6 +19,8 @@ from .moments import ABS_SUM, MAX, NEG_MIN, NONFINITE, SQUARES, SUM, ZEROS
 _BLOCK = 4 * 66_000  # Quarters that are not a power of two apart do not compete for cache lines.
 _LEAST_PER_THREAD = 1 << 23  # For a few milliseconds after a backward, torch's idle threads hold the cores.
 _MAGNITUDE = 0x7FFFFFFF
+_CARRY_AT_ROOT_TWO = (1 << 23) - 0x3504F4
+_TALLY_RUN = 2048
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
@@ -120,25 +124,88 @@ def _reduce_all(addresses: Any, sizes: Any, norms_only: bool, share: int, tables
             _add_singly(values[4 * n :], table[row])
 
 
+@_compiled
+def _tally(bits: Any, places: Any, tallies: Any) -> None:
+    """Count floats by their sign and half octave. 0 stands for zero, and 1 for a subnormal number."""
+    for i in range(bits.size):  # This loop vectorizes, and the next cannot.
+        size = np.uint32(bits[i] & _MAGNITUDE)
+        place = np.uint32(np.uint32(size >> 23) + np.uint32(np.uint32(size + _CARRY_AT_ROOT_TWO) >> 23))
+        places[i] = np.uint16(
+            min(max(place, np.uint32(size != 0)), np.uint32(511)) | np.uint32((bits[i] >> 22) & 512)
+        )
+    # Neighbours often share a bin. In a tally each, one count need not wait for the other.
+    fours = bits.size // 4
+    for i in range(fours):
+        for lane in range(4):
+            tallies[lane, places[np.uint64(4 * i + lane)]] += 1
+    for i in range(4 * fours, bits.size):
+        tallies[0, places[i]] += 1
+
+
+@_compiled
+def _tally_all(addresses: Any, sizes: Any, share: int, totals: Any) -> None:
+    places, tallies, blocks = np.empty(_TALLY_RUN, np.uint16), np.empty((4, 1024 + 16), np.uint32), 0
+    for row in range(sizes.size):
+        bits = numba.carray(_pointer(addresses[row]), sizes[row]).view(np.uint32)
+        for start in range(0, sizes[row], _BLOCK):
+            blocks += 1
+            if blocks % len(totals) != share:
+                continue
+            block = bits[start : start + _BLOCK]
+            tallies[:] = 0
+            for run in range(0, block.size, _TALLY_RUN):
+                _tally(block[run : run + _TALLY_RUN], places, tallies)
+            total = totals[share, row]
+            for place in range(1024):
+                total[place] += tallies[0, place] + tallies[1, place] + tallies[2, place] + tallies[3, place]
+
+
 def reduce(tensors: Sequence[Tensor], *, norms_only: bool) -> Floats:
     """For each thread, a record of each tensor, less `SEEN` and `COUNT`.
 
     With `norms_only`, only `SQUARES` is whole.
     """
+    addresses, sizes, threads = _layout(tensors)
+    tables = moments.empty(threads * len(tensors)).reshape(threads, len(tensors), -1)
+    _in_threads(threads, lambda share: _reduce_all(addresses, sizes, norms_only, share, tables))
+    return tables
+
+
+def count_bins(tensors: Sequence[Tensor], unit: float, rows: Sequence[int], counts: Floats) -> list[bool]:
+    """Add the histogram of each tensor divided by `unit` to its row of `counts`. Returns which were counted.
+
+    The bits of a float32 tell its bin unless it is subnormal, or the unit is no power of two.
+    """
+    fraction, exponent = math.frexp(unit)
+    first = 2 * (-126 - (exponent - 1)) - bins.LOWEST  # The bin of the smallest normal number.
+    if fraction != 0.5 or not 0 <= first <= bins.PER_SIGN - 508:
+        return [False] * len(tensors)
+    addresses, sizes, threads = _layout(tensors)
+    totals = np.zeros((threads, len(tensors), 1024), np.int64)
+    _in_threads(threads, lambda share: _tally_all(addresses, sizes, share, totals))
+    tallies = (totals[0] if threads == 1 else totals.sum(axis=0)).reshape(-1, 2, 512)
+    is_counted = ~tallies[:, :, 1].any(axis=1)
+    tallies[~is_counted] = 0
+    counts[rows, bins.ZERO] += tallies[:, :, 0].sum(axis=1)
+    for sign, side in enumerate((bins.POSITIVE, bins.NEGATIVE)):
+        counts[rows, side.start + first : side.start + first + 508] = tallies[:, sign, 2:510]
+    return list(is_counted)
+
+
+def _layout(tensors: Sequence[Tensor]) -> tuple[Any, Any, int]:
+    """Their addresses and sizes, and how many threads they are worth."""
     addresses = np.array([tensor.data_ptr() for tensor in tensors], dtype=np.uint64)
     sizes = np.array([tensor.numel() for tensor in tensors], dtype=np.int64)
-    threads = max(1, min(torch.get_num_threads(), int(sizes.sum()) // _LEAST_PER_THREAD))
-    tables = moments.empty(threads * len(tensors)).reshape(threads, len(tensors), -1)
-    # Threads of our own, for this call only: numba's pool is not safe across a data loader's fork.
-    helpers = [
-        Thread(target=_reduce_all, args=(addresses, sizes, norms_only, share, tables))
-        for share in range(1, threads)
-    ]
+    return addresses, sizes, max(1, min(torch.get_num_threads(), int(sizes.sum()) // _LEAST_PER_THREAD))
+
+
+def _in_threads(threads: int, work: Callable[[int], None]) -> None:
+    """Threads of our own, for this call only: numba's pool is not safe across a data loader's fork."""
+    helpers = [Thread(target=work, args=(share,)) for share in range(1, threads)]
     for helper in helpers:
         helper.start()
     try:
-        _reduce_all(addresses, sizes, norms_only, 0, tables)
+        work(0)
     finally:
         for helper in helpers:
             helper.join()
-    return tables

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import bins
 from . import foreach
 from .moments import ABS_SUM, MAX, NEG_MIN, NONFINITE, SQUARES, SUM, ZEROS
 
@@ -20,6 +21,7 @@ COLUMNS = (SUM, SQUARES, ABS_SUM, MAX, NEG_MIN, ZEROS, NONFINITE)
 
 # Elements in the buffers, at up to 24 bytes each. On a CPU, each thread's share fits its cache.
 BUFFER_PER_THREAD, CPU_BUFFER, ACCELERATOR_BUFFER = 1 << 17, 1 << 20, 1 << 23
+_CARRY_AT_ROOT_TWO = (1 << 52) - 0x6A09E667F3BCD
 _FIT_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -33,8 +35,7 @@ def reduce(tensors: Sequence[Tensor]) -> tuple[list[int], Tensor]:
     Returns the index of the tensor that each record belongs to, and the records: a row for each of `COLUMNS`.
     """
     device = float64_device(tensors[0].device)
-    on_host = is_host(device)
-    capacity = min(BUFFER_PER_THREAD * torch.get_num_threads(), CPU_BUFFER) if on_host else ACCELERATOR_BUFFER
+    on_host, capacity = is_host(device), _capacity(device)
     pieces = [(piece.numel(), i, piece) for i, whole in enumerate(tensors) for piece in _cut(whole, capacity)]
     pieces.sort(key=lambda entry: -entry[0])
     sizes = [size for size, _, _ in pieces]
@@ -42,6 +43,48 @@ def reduce(tensors: Sequence[Tensor]) -> tuple[list[int], Tensor]:
     for batch in _batches(sizes, capacity):
         work.reduce(batch, [piece for _, _, piece in pieces[batch]], sizes[batch])
     return [owner for _, owner, _ in pieces], work.records()
+
+
+def count_bins(tensor: Tensor, unit: Tensor | float) -> Tensor:
+    """The histogram of a real, strided tensor divided by `unit`, from the bits of its values in float64."""
+    device = float64_device(tensor.device)
+    unit = unit.to(device) if isinstance(unit, Tensor) else unit
+    counts = torch.zeros(bins.COUNT + 1, dtype=torch.float64, device=device)  # The last takes NaN and inf.
+    for piece in pieces_of(tensor):
+        values = piece.to(device).to(torch.float64, copy=True).div_(unit).reshape(-1)
+        bits = values.abs().view(torch.int64)
+        # The exponent, and the exponent once more after a carry that comes from the square root of 2 on.
+        places = (bits + _CARRY_AT_ROOT_TWO).bitwise_right_shift_(52).add_(bits.bitwise_right_shift_(52))
+        places.sub_(2 * 1023 + bins.LOWEST - 1).clamp_(1, bins.PER_SIGN).add_(values < 0, alpha=bins.PER_SIGN)
+        places.masked_fill_(values == 0, bins.ZERO).masked_fill_(bits == 2047, bins.COUNT)
+        counts.scatter_add_(0, places, values.fill_(1))
+    return counts[:-1]
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """The inner product of two tensors of one shape, in float64. A complex number counts as two."""
+    device = float64_device(a.device)
+    if a.layout is not torch.strided or b.layout is not torch.strided:
+        wide = torch.promote_types(a.dtype, torch.float64)
+        return (a.to(device).to(wide).conj() * b.to(device).to(wide)).sum().real
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    flat = ((torch.view_as_real(t.resolve_conj()) if t.is_complex() else t).reshape(-1) for t in (a, b))
+    for x, y in zip(*(values.split(_capacity(device)) for values in flat), strict=True):
+        total += torch.dot(x.to(device).double(), y.to(device).double())
+    return total
+
+
+def pieces_of(tensor: Tensor) -> Iterator[Tensor]:
+    """Views that cover the tensor, each small enough to be copied."""
+    return _cut(tensor, _capacity(tensor.device) // 2)
+
+
+def _capacity(device: torch.device) -> int:
+    return (
+        min(BUFFER_PER_THREAD * torch.get_num_threads(), CPU_BUFFER)
+        if is_host(device)
+        else ACCELERATOR_BUFFER
+    )
 
 
 def is_host(device: torch.device) -> bool:

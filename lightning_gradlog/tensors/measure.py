@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from importlib.util import find_spec
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from ..notices import warn
 from ..schema import Floats
 from . import foreach, kernel_torch, moments
-from .moments import COUNT, EXTREMES, NONFINITE, SEEN, SQUARES, SUM, ZEROS
+from .moments import BINS, COUNT, EXTREMES, NONFINITE, SEEN, SQUARES, SUM, ZEROS
 
 # Below this, a norm taken in float32 may have lost squares to underflow.
 _SMALLEST_SAFE_NORM = 1e-15
@@ -28,10 +29,10 @@ class Measurement:
         shards: If the tensors are shards, how many make up each whole.
     """
 
-    def __init__(self, rows: int) -> None:
-        self.table = moments.empty(rows)
+    def __init__(self, rows: int, *, with_bins: bool = False) -> None:
+        self.table = moments.empty(rows, with_bins=with_bins)
         self.shards: list[int] = []
-        self._on_device: list[tuple[Tensor, Callable[[Floats], None]]] = []
+        self._on_device: list[tuple[Tensor, Callable[[Floats], object]]] = []
         self._rough: dict[int, Tensor] = {}
 
     def defer(self, owners: list[int], columns: Sequence[int], records: Tensor) -> None:
@@ -42,6 +43,10 @@ class Measurement:
             moments.merge_into(self.table, owners, complete)
 
         self._on_device.append((records, receive))
+
+    def defer_bins(self, row: int, counts: Tensor) -> None:
+        target = self.table[row, BINS]
+        self._on_device.append((counts, lambda values: np.add(target, values, out=target)))
 
 
 class Elements(Measurement):
@@ -61,14 +66,17 @@ class Elements(Measurement):
                 self._on_device.append((_as_float64(torch.cat([vectors[row] for row in rows])), receive))
 
 
-def measure(tensors: Sequence[Tensor | None], *, norms_only: bool = False) -> Measurement:
+def measure(
+    tensors: Sequence[Tensor | None], *, norms_only: bool = False, bin_unit: Tensor | float | None = None
+) -> Measurement:
     """Start reducing tensors of any dtype and layout. None gives a row that has seen nothing.
 
     With `norms_only`, rely only on `SEEN`, `COUNT`, `SQUARES`, and on whether `NONFINITE` is above 0,
     and `fetch` before the tensors change, since it may look at some of them again.
+    With `bin_unit`, each row also gets the histogram of its values divided by that number.
     """
-    result = Measurement(len(tensors))
-    fused = _fused_kernel() if os.environ.get("GRADLOG_KERNEL") != "torch" else None
+    result = Measurement(len(tensors), with_bins=bin_unit is not None)
+    fused = _fused_kernel(bin_unit is not None) if os.environ.get("GRADLOG_KERNEL") != "torch" else None
     groups: defaultdict[object, dict[int, Tensor]] = defaultdict(dict)
     counts = [-1] * len(tensors)
     with torch.no_grad():
@@ -81,6 +89,7 @@ def measure(tensors: Sequence[Tensor | None], *, norms_only: bool = False) -> Me
                 if implicit_zeros:
                     result.table[row, [COUNT, ZEROS]] = implicit_zeros
                     result.table[row, EXTREMES] = 0
+                    result.table[row, BINS][:1] = implicit_zeros
             counts[row] = count = tensor.numel()
             if count:
                 is_fused = fused and is_ordinary and tensor.dtype is torch.float32 and tensor.is_cpu
@@ -95,9 +104,22 @@ def measure(tensors: Sequence[Tensor | None], *, norms_only: bool = False) -> Me
             else:
                 owners, records = kernel_torch.reduce(members)
                 result.defer([rows[owner] for owner in owners], kernel_torch.COLUMNS, records)
+            if bin_unit is not None:
+                _start_bins(result, group, bin_unit, fused if key is None else None)
     result.table[:, SEEN] = np.greater_equal(counts, 0)
     result.table[:, COUNT] += np.maximum(counts, 0)
     _mark_nonfinite(result.table, only_if=norms_only)
+    return result
+
+
+def measure_products(left: Sequence[Tensor | None], right: Sequence[Tensor | None]) -> Measurement:
+    """Start the inner product of each pair, which is its row's `SUM`. One with a None is not `SEEN`."""
+    with torch.no_grad():
+        pairs = list(zip(left, right, strict=True))
+        result = measure_numbers(
+            [0 if a is None or b is None else kernel_torch.product(a, b) for a, b in pairs]
+        )
+    result.table[:, SEEN] = [a is not None and b is not None for a, b in pairs]
     return result
 
 
@@ -160,16 +182,18 @@ def moments_of(tensors: Sequence[Tensor | None]) -> Floats:
 
 
 @cache
-def _fused_kernel() -> ModuleType | None:
+def _fused_kernel(with_bins: bool) -> ModuleType | None:
     """The numba kernel, once it has given a right answer. Its compiler and cache can fail in many ways."""
     try:
-        if find_spec("numba") is None:
+        if find_spec("numba") is None or (with_bins and not _fused_kernel(False)):
             return None
         from . import kernel_numba
 
         sample = torch.arange(9, dtype=torch.float32, device="cpu")
         if kernel_numba.reduce([sample], norms_only=False)[0, 0, SQUARES] != sum(n * n for n in range(9)):
             raise ArithmeticError("its test gave a wrong sum")
+        if with_bins:  # Compiling this takes time, so it waits until it is needed.
+            kernel_numba.count_bins([sample], 1.0, [0], moments.empty(1, with_bins=True)[:, BINS])
     except Exception as error:
         warn(
             "The numba kernel cannot be used, so torch alone measures, which is slower. The cause: "
@@ -210,6 +234,15 @@ def _stored_values(tensor: Tensor) -> tuple[Tensor, int]:
     return tensor.resolve_neg().permute(by_stride), implicit_zeros
 
 
+def _start_bins(result: Measurement, group: dict[int, Tensor], unit: Tensor | float, fused: Any) -> None:
+    rows = list(group)
+    if fused and not (isinstance(unit, Tensor) and not unit.is_cpu):
+        is_counted = fused.count_bins(list(group.values()), float(unit), rows, result.table[:, BINS])
+        rows = [row for row, is_done in zip(rows, is_counted, strict=True) if not is_done]
+    for row in rows:
+        result.defer_bins(row, kernel_torch.count_bins(group[row], unit))
+
+
 def _start_norms(result: Measurement, group: dict[int, Tensor]) -> None:
     if next(iter(group.values())).is_cuda:
         norms = foreach.norms(list(group.values()), torch.float64)
@@ -220,8 +253,11 @@ def _start_norms(result: Measurement, group: dict[int, Tensor]) -> None:
     if large := {row: tensor.view(-1) for row, tensor in group.items() if _suits_blas(tensor)}:
         result.defer(list(large), [SQUARES], _as_float64(torch.stack([t.dot(t) for t in large.values()])))
     if small := {row: tensor for row, tensor in group.items() if row not in large}:
-        norms = foreach.norms(list(small.values()))
-        result.defer(list(small), [SQUARES], _as_float64(norms).square_())
+        owners, pieces, dtype = list(small), list(small.values()), None
+        if pieces[0].element_size() < 4:  # In its own type, a norm would have three digits.
+            cuts = [(row, piece) for row, whole in small.items() for piece in kernel_torch.pieces_of(whole)]
+            owners, pieces, dtype = [row for row, _ in cuts], [piece for _, piece in cuts], torch.float32
+        result.defer(owners, [SQUARES], _as_float64(foreach.norms(pieces, dtype)).square_())
 
 
 def _suits_blas(tensor: Tensor) -> bool:

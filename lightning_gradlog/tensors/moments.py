@@ -7,18 +7,22 @@ Plain float64 power sums are enough: they cover every float32 magnitude, and `st
 (mean / std)**2 * 1e-16 to cancellation.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .. import bins
 from ..schema import STATS, Floats
 
 # SEEN is above zero once any tensor has been merged in. It tells "no gradient" from "no elements".
-SEEN, COUNT, SUM, SQUARES, ABS_SUM, ZEROS, NONFINITE, MAX, NEG_MIN = range(WIDTH := 9)
-SUMS, EXTREMES = slice(SEEN, MAX), slice(MAX, WIDTH)
+MAX, NEG_MIN, SEEN, COUNT, SUM, SQUARES, ABS_SUM, ZEROS, NONFINITE = range(WIDTH := 9)
+# A table may go on with the counts of a histogram, which merge as the other sums do.
+EXTREMES, SUMS, BINS = slice(MAX, SEEN), slice(SEEN, None), slice(WIDTH, None)
 
 
-def empty(rows: int) -> Floats:
-    table = np.zeros((rows, WIDTH))
+def empty(rows: int, *, with_bins: bool = False) -> Floats:
+    table = np.zeros((rows, WIDTH + bins.COUNT * with_bins))
     table[:, EXTREMES] = -np.inf
     return table
 
@@ -27,13 +31,13 @@ def empty(rows: int) -> Floats:
 def merge_into(table: Floats, owners: ArrayLike, records: Floats) -> None:
     """Merge `records[i]` into `table[owners[i]]`."""
     rows = np.asarray(owners, dtype=np.intp)
-    np.add.at(table[:, SUMS], rows, records[:, SUMS])
+    np.add.at(table[:, SEEN : records.shape[1]], rows, records[:, SUMS])
     np.maximum.at(table[:, EXTREMES], rows, records[:, EXTREMES])
 
 
 @np.errstate(all="ignore")
 def divided(table: Floats, divisor: float) -> Floats:
-    """The moments of the same tensors divided by a positive number."""
+    """The moments of the same tensors divided by a positive number. Bins are counted that way at once."""
     table = table.copy()
     table[:, [SUM, ABS_SUM, MAX, NEG_MIN]] /= divisor
     table[:, SQUARES] /= divisor**2
@@ -77,6 +81,14 @@ def status(table: Floats, *, skipped: bool = False) -> NDArray[np.str_]:
         is_zero = (table[:, ABS_SUM] == 0) & (table[:, SQUARES] == 0) & (table[:, COUNT] > 0)
         measured = np.where(table[:, NONFINITE] > 0, "nonfinite", np.where(is_zero, "zero", "ok"))
     return np.where(table[:, SEEN] > 0, measured, "no_grad")
+
+
+def stacked(records: Sequence[Floats], *, with_bins: bool) -> Floats:
+    """A table of these records, some of which may lack the bins."""
+    table = empty(len(records), with_bins=with_bins)
+    for row, record in zip(table, records, strict=True):
+        row[: len(record)] = record
+    return table
 
 
 def counting(count: int, total: float = 0) -> Floats:

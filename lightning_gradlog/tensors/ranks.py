@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from ..schema import Floats
 from . import moments, sharding
@@ -67,6 +67,12 @@ class Ranks:
         dist.all_reduce(tensor, operation)
         return tensor.cpu().numpy()
 
+    def summed(self, tensor: Tensor) -> Tensor:
+        """The sum of a whole tensor over ranks. The given one may be overwritten."""
+        total = tensor.to(self._device).contiguous()
+        dist.all_reduce(total)
+        return total
+
     def alike_in_batch(self, table: Floats) -> "np.ndarray[Any, np.dtype[np.bool_]]":
         """For each row, whether all ranks that share this batch have the same moments."""
         mine = torch.tensor(table, dtype=torch.float64, device=self._device)
@@ -102,7 +108,7 @@ class SharedKeys(Generic[Key]):
         self._ranks = ranks
         self._rows: dict[Key, int] = {}
 
-    def table(self, records: Mapping[Key, Floats]) -> tuple[list[Key], Floats]:
+    def table(self, records: Mapping[Key, Floats], *, with_bins: bool) -> tuple[list[Key], Floats]:
         """The keys that any rank has had so far, in the same order on all, and this rank's records."""
         ranks = self._ranks
         # Nearly all keys are rank 0's too. Only the rest is gathered, at a cost that grows with the ranks.
@@ -112,7 +118,7 @@ class SharedKeys(Generic[Key]):
                 break
             for key in exchange(new):
                 self._rows.setdefault(key, len(self._rows))
-        table = moments.empty(len(self._rows))
-        for key, record in records.items():
-            table[self._rows[key]] = record
-        return list(self._rows), table
+        nothing = moments.counting(0)
+        return list(self._rows), moments.stacked(
+            [records.get(key, nothing) for key in self._rows], with_bins=with_bins
+        )

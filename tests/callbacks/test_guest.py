@@ -77,10 +77,7 @@ print("rows:", len(original.frame))
     )
 
 
-def test_the_log_keeps_out_of_mlflows_store_and_names_its_run(monkeypatch):
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    pytest.importorskip("mlflow")
+def test_the_log_keeps_out_of_mlflows_store_and_names_its_run(mlflow):
     logger = MLFlowLogger(run_name="first", tracking_uri="file:./mlruns")
     run = fit(Module(), batches(2), monitor(dirpath=None), logger=logger)
     assert not Path("mlruns/gradlog").exists()
@@ -97,16 +94,6 @@ def test_a_log_that_lies_in_mlflows_store_is_still_found_and_resumed():
     assert resumed.frame["global_step"].unique().tolist() == [0, 1, 2]
 
 
-def test_the_log_names_its_wandb_run(monkeypatch):
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    for folder in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(folder, os.getcwd())
-    wandb = pytest.importorskip("wandb")
-    try:
-        run = fit(
-            Module(), batches(2), monitor(dirpath=None), logger=WandbLogger("first", id="a1", offline=True)
-        )
-    finally:
-        wandb.teardown()
+def test_the_log_names_its_wandb_run(wandb):
+    run = fit(Module(), batches(2), monitor(dirpath=None), logger=WandbLogger("first", id="a1", offline=True))
     assert (run.settings["wandb_run_name"], run.settings["wandb_run_id"]) == ("first", "a1")

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from lightning_gradlog import NonFiniteError, read
 from tests.diagnosis.trainings import Net, adam, alarms, assert_only, examples, learner, with_change
-from tests.training import At, fit, monitor
+from tests.training import At, fit, monitor, needs_saved_tensors
 
 # In the fourth batch, the first input is a mark.
 DATA = examples(6)
@@ -35,11 +35,13 @@ def root_of_zero(x):
         (lambda x: (x - math.inf).softmax(1), "masked whole"),
     ],
 )
+@needs_saved_tensors
 def test_a_forward_nan_is_traced_to_its_layer_and_operation(change, words):
     found = alarms(learner(if_marked(change)), DATA)
     assert_only(found, "nonfinite", "net.b.weight", "At step 3", "so it arose in the forward pass", words)
 
 
+@needs_saved_tensors
 def test_a_mask_of_minus_infinity_before_the_fault_is_not_blamed():
     def forward(net, x):
         h = net.b(net.a(x).masked_fill(torch.arange(16) > 7, -math.inf).log_softmax(1).exp())
@@ -74,6 +76,7 @@ def test_nan_in_an_earlier_micro_batch_is_found_in_its_batch():
     )
 
 
+@needs_saved_tensors
 def test_a_batch_that_marks_missing_values_with_nan_is_not_blamed_for_the_models_own():
     data = [(*batch, torch.tensor([math.nan])) for batch in DATA]
     assert_only(alarms(learner(if_marked(torch.log)), data), "nonfinite", "net.b.weight", "in Log")
@@ -136,6 +139,7 @@ def test_raise_runs_the_step_again_for_the_operation_and_the_line_and_leaves_no_
 
 
 @pytest.mark.filterwarnings("ignore:.nonfinite")
+@needs_saved_tensors
 def test_a_distribution_that_refuses_nan_before_any_backward_still_gets_a_finding():
     def loss(net, batch):
         return (
@@ -152,6 +156,7 @@ def test_a_distribution_that_refuses_nan_before_any_backward_still_gets_a_findin
     )
 
 
+@needs_saved_tensors
 def test_a_saved_tensor_whose_memory_was_freed_as_fsdp_does_is_not_read():
     def forward(net, x):
         h = net.b(net.a(x))

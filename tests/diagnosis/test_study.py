@@ -5,6 +5,7 @@ import pytest
 from benchmarks import study
 from benchmarks.trainings.healthy import HEALTHY
 from benchmarks.trainings.sick import SICK
+from tests.training import needs_saved_tensors
 
 QUICK_SICK = [
     "NaN in a batch",
@@ -60,6 +61,7 @@ def test_a_healthy_training_gets_no_alarm(name):
         ("mixtral", []),
     ],
 )
+@needs_saved_tensors
 def test_architectures_that_we_did_not_write_are_quiet_and_their_faults_named(model, faults):
     pytest.importorskip("transformers")
     healthy = study.run_healthy(study.MODELS[f"transformers/{model}"])

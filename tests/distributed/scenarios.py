@@ -29,16 +29,24 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_gradlog import GradientNoise, GradientRecorder, NonFiniteError, parameter_table, watch
+from lightning_gradlog import (
+    GradientNoise,
+    GradientRecorder,
+    NonFiniteError,
+    parameter_table,
+    watch,
+    watch_losses,
+)
 from lightning_gradlog.recording.session import Session
 from lightning_gradlog.schema import KINDS
 from tests.reference import in_windows, mse
-from tests.training import At, Module, batches, fit, monitor, scaled, sgd
+from tests.training import At, Module, batches, exactly_scaled, fit, monitor, sgd
 
 MESHES_RUN = torch.__version__ >= "2.13"  # In torch 2.6, FSDP2 does not run on a CPU.
 LAYERS = ("fc1", "act", "fc2", "norm", "head")
-DATA = batches(6, (8, 4, 4))
+DATA = [(x, y + 1) for x, y in batches(6, (8, 4, 4))]
 EVERYTHING = {"track": KINDS, "every_n_steps": 2, "save_tensors": ["gain", "fc1", "norm"]}
+EVERYTHING["stats"] = ("rms", "histogram", "cosine", "noise_scale")
 
 
 class Net(nn.Module):
@@ -117,10 +125,8 @@ def ddp(name, **options):
 
 
 def ddp_scaled(name):
-    """The scaler without autocast, which would round each rank's share differently."""
-    plugin = scaled(init_scale=1024)
-    plugin.autocast_context_manager = partial(torch.autocast, "cpu", enabled=False)
-    ddp(name, plugins=plugin)
+    """Autocast would round each rank's share differently."""
+    ddp(name, plugins=exactly_scaled())
 
 
 def fsdp(name, sharding, **options):
@@ -321,6 +327,32 @@ def traffic(name):
     leave(name, found)
 
 
+def terms(net, batch):
+    return {"fit": mse(net, batch), "size": 0.3 * net(batch[0]).abs().mean()}
+
+
+def rivals(name, sharded=False):
+    """With clipping and a pattern. Rank 1 alone watches a third term."""
+
+    def loss(net, batch):
+        watch_losses(**(parts := terms(net, share(batch))))
+        if dist.get_rank() == 1:
+            watch_losses(lonely=net.gain.sum())
+        return sum(parts.values())
+
+    class Rivals(Module):
+        def configure_model(self):
+            if sharded:
+                shard(self.net, self.device_mesh["data_parallel"])
+
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1) if sharded else "ddp"
+    watcher = monitor(exclude="norm", dirpath=name, every_n_steps=2)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        on_ranks(Rivals(Net(), loss), watcher, strategy=strategy, gradient_clip_val=0.5)
+    leave(name, [str(each.message) for each in caught if each.category.__name__ == "GradlogWarning"])
+
+
 def drifting(name, tensor=1):
     """From step 1 on, one rank has another `gain`."""
 
@@ -376,6 +408,8 @@ SCENARIOS = {
     "fsdp2_and_tensor_parallel": partial(meshed, data=2, tensor=2),
     "plain_ddp": partial(plain, wrapper="ddp"),
     "plain_fsdp2": partial(plain, wrapper="fsdp2"),
+    "rivals": rivals,
+    "rivals_sharded": partial(rivals, sharded=True),
     "drifting": drifting,
     "drifting_tensor_parallel": partial(drifting, tensor=2),
     "noise_grad": partial(noise, target="grad"),

@@ -14,7 +14,19 @@ import torch
 from torch.nn import functional as F
 
 from lightning_gradlog import read
-from tests.distributed.scenarios import DATA, LAYERS, MESHES_RUN, SCENARIOS, Lopsided, Net, needs_mesh, share
+from lightning_gradlog.schema import KINDS
+from tests import reference
+from tests.distributed.scenarios import (
+    DATA,
+    LAYERS,
+    MESHES_RUN,
+    SCENARIOS,
+    Lopsided,
+    Net,
+    needs_mesh,
+    share,
+    terms,
+)
 from tests.reference import assert_rows, by_hand, every, in_windows, mse, plain_loop, statistics
 from tests.training import LOOPBACK, finish, python
 
@@ -103,6 +115,66 @@ def test_every_kind_and_statistic_equals_the_single_process_log(results, name):
         torch.testing.assert_close(saved.sort(0)[0], wanted.sort(0)[0], rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "name", [name for name in SCENARIOS if name.startswith(("ddp", "fsdp", "tensor", "plain"))]
+)
+def test_the_steps_and_the_extra_statistics_equal_those_of_a_single_process(results, name):
+    require(name)
+    run, expected, prefix = read(results / name), single_process(), "" if name.startswith("plain") else "net."
+    gradients = [list(step.values()) for step in expected["grad"].values()]
+    norms = [statistics(step)["norm"] for step in gradients]
+    assert run.steps["total_norm"].tolist() == pytest.approx(norms, rel=1e-4)
+    assert run.steps["applied_norm"][::2].tolist() == pytest.approx(norms[::2], rel=1e-4)
+    assert run.steps["loss"][2] == pytest.approx(expected["loss"][2], rel=1e-4)
+    assert run.scalars["cosine"][2] == pytest.approx(reference.cosine(*gradients[1:]), abs=1e-4)
+    assert run.wide("cosine").loc[2].tolist() == pytest.approx(
+        list(map(reference.cosine, *gradients[1:])), abs=1e-4
+    )
+    for kind in KINDS:
+        for layer, tensors in expected[kind][2].items():
+            table = run.histogram(prefix + layer.removeprefix("net."), 2, kind)
+            reference.assert_histogram(table, tensors, slack=1)
+    if name == "plain_fsdp2":
+        assert "noise_scale" not in run.scalars
+        return
+    # Under DDP, each rank's share of a micro-batch is a term of its own.
+    split = [[share(batch, rank, 2) for batch in window for rank in (0, 1)] for window in WINDOWS]
+    parts = reference.terms_of(Net().double(), split if "ddp" in name else WINDOWS)
+    assert run.scalars["noise_scale"].tolist() == pytest.approx(
+        list(reference.noise_scales(parts[::2])), rel=1e-3
+    )
+
+
+def test_rival_losses_are_averaged_over_ranks_and_refused_on_shards(results):
+    losses = read(results / "rivals").losses.set_index(["a", "b", "global_step"]).sort_index()
+    net = Net().double()
+    expected = reference.rivalries(net, WINDOWS, terms, "gain|fc|head", clip=0.5)
+    np.testing.assert_allclose(losses.loc["fit", "size"], expected[::2], rtol=1e-4)
+    assert losses.loc["fit", "lonely"]["norm_b"].tolist() == pytest.approx([0.5, 0.5])
+    assert left(results, "rivals") == [[], []]
+    assert left(results, "rivals_sharded") == [
+        ["`watch_losses` logs nothing, because the model is sharded."],
+        [],
+    ]
+    assert read(results / "rivals_sharded").losses.empty
+
+
+@pytest.mark.parametrize("name", ["rivals", "rivals_sharded"])
+def test_clipping_on_several_ranks(results, name):
+    require(name)
+    gradients = plain_loop(
+        Net().double(),
+        WINDOWS,
+        loss=lambda net, batch: sum(terms(net, batch).values()),
+        before_update=lambda net: torch.nn.utils.clip_grad_norm_(net.parameters(), 0.5),
+    )["grad"]
+    norms = [statistics(list(step.values()))["norm"] for step in gradients.values()]
+    expected = [norms, np.minimum(norms, 0.5)]
+    np.testing.assert_allclose(
+        read(results / name).steps[["total_norm", "applied_norm"]].T, expected, rtol=1e-4
+    )
+
+
 @pytest.mark.parametrize("name", ["plain_ddp", "plain_fsdp2"])
 def test_the_parameter_table_has_whole_gradients_on_every_rank(results, name):
     expected = [statistics(gradient)["rms"] for gradient in single_process()["grad"][2].values()]
@@ -161,7 +233,7 @@ def test_collectives_do_not_grow_with_the_layers_and_carry_no_tensors(results):
     counts = {key: (seen["guard"], seen["sample"]) for key, seen in traffic.items()}
     for depth in (2, 20):
         assert counts[f"False 1 {depth}"] == counts[f"False 6 {depth}"] == (0, 4)
-        assert (counts[f"True 1 {depth}"], counts[f"True 6 {depth}"]) == ((1, 5), (1, 9))
+        assert (counts[f"True 1 {depth}"], counts[f"True 6 {depth}"]) == ((1, 6), (1, 10))
     assert max(seen["largest"] for seen in traffic.values()) < 64 * 64
 
 
@@ -198,6 +270,8 @@ def test_two_nodes_with_separate_folders_log_on_the_first_and_resume():
 SPAWNING = """
 import sys
 from lightning.pytorch.loggers import CSVLogger
+from lightning_gradlog.schema import KINDS
+from tests import reference
 from tests.distributed.scenarios import *
 
 class FailOn(At):

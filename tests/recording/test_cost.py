@@ -105,6 +105,7 @@ def by_batch(mode, count, watcher, **options):
 
 @pytest.mark.parametrize("track", ["grad", ("grad", "weight", "input", "output", "output_grad")])
 def test_a_step_makes_one_transfer(track):
+    """A sample makes one more after the clipping, which is outside the hooks that are counted here."""
     watcher = monitor("fc1", every_n_steps=2, track=track)
     assert by_batch(Transfers, lambda seen: seen.count, watcher, plugins=scaled(init_scale=8)) == [1, 1, 1, 1]
 

@@ -84,3 +84,23 @@ def deep_log(folder, layers, steps, decades=0.0, **meta):
         for name, value in (("loss", 2.3 / (1 + step / 5)), ("grad_norm", 0.4))
     ]
     return write_log(folder, rows(series), scalars, parameters=parameters, **meta)
+
+
+STACK = "model.base_model.model.layers"
+ROLES = {"attn.q_proj": 1e-3, "attn.v_proj": 3e-3, "mlp.up_proj": 2e-3, "mlp.down_proj": 1e-7}
+
+
+def transformer_log(folder, blocks=12, steps=5, **meta):
+    """Block b has 1 + b / 100 times its role's size at every step, and `mlp.down_proj` is starved."""
+    sizes = {
+        f"{STACK}.{block}.{role}.weight": size * (1 + block / 100)
+        for block in range(blocks)
+        for role, size in ROLES.items()
+    }
+    scalars = [
+        (10 * step, name, 5.0 - step / steps) for step in range(steps) for name in ("loss", "grad_norm")
+    ]
+    lines = rows({name: [size] * steps for name, size in sizes.items()})
+    return write_log(
+        folder, lines, scalars, **{"parameters": list(map(parameter, sizes)), "checks": CHECKS} | meta
+    )

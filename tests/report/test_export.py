@@ -6,6 +6,7 @@ from math import inf, nan
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow.parquet
 import pytest
 import torch
 
@@ -76,7 +77,7 @@ def test_names_in_a_csv_stay_text_and_can_be_recovered(tmp_path):
 def test_workbook_has_the_runs_statistics_unless_others_are_asked_for(log):
     assert openpyxl.load_workbook(exported(log, "all.xlsx")).sheetnames[1:3] == ["grad max", "output max"]
     book = openpyxl.load_workbook(exported(log, "a.XLSX", "--kind", "grad", "--stat", "std", "--steps", "20"))
-    assert book.sheetnames == ["Summary", "grad std", "Scalars", "Parameters", "Run"]
+    assert book.sheetnames == ["Summary", "grad std", "Scalars", "Parameters", "Run", "Blocks"]
     assert values(book["Scalars"]) == [["global_step", "loss"], [20, 0.5]]
 
 
@@ -168,3 +169,14 @@ def test_a_damaged_tensor_file_is_named(log, capsys):
     path.write_bytes(path.read_bytes()[:100])
     assert main(["export", str(log), "-o", str(log / "w.csv"), "--tensor", "w"]) == 2
     assert "step_000000.pt is damaged" in capsys.readouterr().err
+
+
+def test_parquet_has_the_rows_with_their_types_and_tells_nan_from_a_gap(tmp_path):
+    write_log(tmp_path / "log", rows({"007": [0.5, nan], "=a": [None, inf], "out": [1.0, 1.0]}))
+    assert main(["export", "log", "-o", "rows.parquet", "--exclude", "out"]) == 0
+    table = pyarrow.parquet.read_table("rows.parquet")
+    types = [str(table.schema.field(name).type) for name in ("global_step", "name", "rms", "nonfinite")]
+    assert types == ["int64", "string", "double", "int64"]
+    assert str(table.select(["name", "rms", "nonfinite"]).to_pydict()) == str(
+        {"name": ["007", "=a", "007", "=a"], "rms": [0.5, None, nan, inf], "nonfinite": [0, None, 4, 4]}
+    )

@@ -35,7 +35,12 @@ def test_plot_shows_depth_heat_map_and_layers_over_time(tmp_path):
     lightness = heat.images[0].get_array().sum(axis=2)
     assert lightness.shape == (2, 3)
     assert lightness[0].min() > lightness[1].max()
-    assert [axes.get_yscale() for axes in (depth, over_time, norm, loss)] == ["log", "log", "log", "linear"]
+    assert [axes.get_yscale() for axes in (depth, over_time, norm, loss)] == [
+        "log",
+        "log",
+        "linear",
+        "linear",
+    ]
 
 
 def test_plot_takes_patterns_aliases_and_a_kind(tmp_path):

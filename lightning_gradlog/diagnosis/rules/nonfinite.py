@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from ...notices import counted, listed
-from ..evidence import Observation, Origin
+from ..evidence import Batches, Observation, Origin, step_in_words
 from ..rule import Rule
 from ..structure import RISKY
 
@@ -53,14 +53,15 @@ class NonFinite(Rule):
         else:
             first_step, bad = seen.step, int((seen.nonfinite & seen.has_grad).sum())
             total = counted(int(seen.has_grad.sum()), "gradient")
-            what = f"At step {first_step}, NaN or inf appeared in {bad} of {total}."
+            what = f"At {seen.when}, NaN or inf appeared in {bad} of {total}."
         name, why = self._cause(seen)
         return name, first_step, f"{what} {why}"
 
-    def observe_crash(self, step: int, origin: Origin) -> None:
+    def observe_crash(self, step: int, batches: Batches | None, origin: Origin) -> None:
         place = f", {origin.detail}." if origin.detail else f". {self._next_step}"
         why = self._earlier_cause(origin) or f"It arose in the forward pass{place}"
-        self.report("error", origin.name, step, f"At step {step}, the model raised an error about NaN. {why}")
+        what = f"At {step_in_words(step, batches)}, the model raised an error about NaN."
+        self.report("error", origin.name, step, f"{what} {why}")
 
     def _earlier_cause(self, origin: Origin) -> str | None:
         """If it lies before this step's forward."""

@@ -51,7 +51,7 @@ class Spike(Rule):
         top = [index for index in np.argsort(-shares)[:3] if shares[index] >= min(0.1, shares.max())]
         carriers = ", ".join(f"{seen.layers.names[index]!r} ({shares[index]:.0%})" for index in top)
         message = (
-            f"At step {seen.step} the total gradient norm was {seen.total_norm:.2e}, {self._ratio(seen):.3g} "
+            f"At {seen.when} the total gradient norm was {seen.total_norm:.2e}, {self._ratio(seen):.3g} "
             f"times the largest of the {len(self.state['norms'])} steps before, mostly in {carriers}. "
             "If the loss jumped too, look at that batch."
         )
@@ -89,7 +89,7 @@ class LossSpike(Rule):
             and loss > self.FACTOR_OVER_MEDIAN * (usual := abs(median(before))) > 0
         ):
             message = (
-                f"At step {seen.step} the loss was {loss:.3g}, {loss / usual:.3g} times the median of the "
+                f"At {seen.when} the loss was {loss:.3g}, {loss / usual:.3g} times the median of the "
                 f"{len(before)} steps before, while the gradient norm was ordinary. Look at that batch."
             )
             if seen.total_norm <= Spike.FACTOR * peak:

@@ -1,21 +1,28 @@
 """Sheets of numbers with a label for each row and column, split where Excel's limits demand it."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from ...analysis.grid import Wide
-from ...schema import Mask
+from ...schema import Floats, Integers, Mask
 from ..text import text_width
+from ..theme import PALETTE, ink_on
 from . import styles
-from .xlsx.sheet import BLANK, MAX_COLUMNS, MAX_ROWS, Cell, NumberRows, Sheet
-from .xlsx.styles import Style
+from .xlsx.sheet import BLANK, MAX_COLUMNS, MAX_ROWS, Cell, NumberRows, Sheet, Style
 
 _NUMBER = Style(number="0.000E+00")
-_STAT_STYLES = {"zero_frac": Style(number="0.00%"), "nonfinite": styles.COUNT}
+_STAT_STYLES = {
+    "zero_frac": Style(number="0.00%"),
+    "nonfinite": styles.COUNT,
+    "cosine": Style(number="0.000"),
+}
 _LABEL = Style(number="0", bold=True, fill="F2F2F2", align="right")
 _HEADER = styles.NUMBER_HEADER._replace(wrap=True)
 _SKIPPED = Style(color="8C8C8C", fill="F2F2F2", align="right")
@@ -29,6 +36,51 @@ def stat_sheets(kind: str, stat: str, wide: Wide) -> Iterator[Sheet]:
 
 def scalar_sheets(scalars: Wide) -> Iterator[Sheet]:
     return _step_sheets("Scalars", scalars, _NUMBER, "%r")
+
+
+def step_sheets(steps: pd.DataFrame) -> Iterator[Sheet]:
+    """A gap in a norm or the loss is NaN if the step's gradients were not finite."""
+    table = steps.drop(columns="global_step")
+    values, names = table.to_numpy(dtype=np.float64), list(table.columns)
+    is_measured = np.isin(names, ["loss", "grad_norm", "total_norm"]) & ~np.isnan(values).all(axis=0)
+    missing = np.isnan(values) & ~np.outer(steps["nonfinite"] > 0, is_measured)
+    wide = Wide(steps["global_step"].to_numpy(), names, values, missing, np.zeros(values.shape, dtype=bool))
+    return _step_sheets("Steps", wide, Style(), "%.9g")
+
+
+def frame_sheets(name: str, frame: pd.DataFrame) -> Iterator[Sheet]:
+    """For a short table that has texts."""
+    header: list[Cell] = [(str(title), styles.HEADER) for title in frame.columns]
+    body = [[_plain_cell(value) for value in row] for row in frame.astype(object).to_numpy().tolist()]
+    widths = [
+        min(max(text_width(str(value)) for value, _ in column) + 2.0, 70)
+        for column in zip(header, *body, strict=True)
+    ]
+    return (Sheet(name, [header, *body[span]], widths=widths) for span in _spans(len(body), MAX_ROWS - 1))
+
+
+def _plain_cell(value: Any) -> Cell:
+    if isinstance(value, float) and not math.isfinite(value):
+        return BLANK if math.isnan(value) else styles.number_cell(value)
+    return float(f"{value:.9g}") if isinstance(
+        value, float
+    ) else None if value is pd.NA else value, styles.TEXT
+
+
+def coloured_sheets(
+    name: str, header: Sequence[str], labels: Sequence[str], values: Floats, shades: Integers, number: str
+) -> Iterator[Sheet]:
+    """Numbers on the colours of the palette. A shade of -1 is none."""
+    looks: list[Style | Cell] = [
+        Style(number, color=ink_on(shade), fill=fill) for shade, fill in enumerate(PALETTE)
+    ]
+    choice = np.where(np.isnan(values), len(looks) + 1, np.where(shades < 0, len(looks), shades))
+    numbers = NumberRows(
+        labels, _LABEL._replace(align="left"), values, [*looks, Style(number), BLANK], choice, "%.9g"
+    )
+    for sheet in _split(name, header, numbers, widest=_NARROWEST if len(header) > 20 else 22):
+        sheet.widths[0] = min(max(map(text_width, [header[0], *labels])) + 3, 70)
+        yield replace(sheet, page=len(header) <= 45)
 
 
 def tensor_sheets(
@@ -65,7 +117,7 @@ def _number_rows(
     return NumberRows(labels, _LABEL, values, looks, choice, digits)
 
 
-def _split(name: str, header: Sequence[str], numbers: NumberRows) -> Iterator[Sheet]:
+def _split(name: str, header: Sequence[str], numbers: NumberRows, widest: int = _WIDEST) -> Iterator[Sheet]:
     """Every part repeats the header and the labels. The book numbers the parts after the first."""
     height, width = numbers.values.shape
     for down, across in product(_spans(height, MAX_ROWS - 1), _spans(width, MAX_COLUMNS - 1)):
@@ -79,8 +131,8 @@ def _split(name: str, header: Sequence[str], numbers: NumberRows) -> Iterator[Sh
                 values=numbers.values[down, across],
                 choice=numbers.choice[down, across],
             ),
-            widths=[min(max(width, _NARROWEST), _WIDEST) for width in widths],
-            heights={0: 3 + 15 * min(-(-max(widths) // _WIDEST), 4)},
+            widths=[min(max(width, _NARROWEST), widest) for width in widths],
+            heights={0: 3 + 15 * min(-(-max(widths[1:], default=1) // widest), 6)},
             frozen=(1, 1),
         )
 

@@ -12,8 +12,7 @@ from ...analysis.parameters import parameter_frame, parameter_totals
 from ...storage.contents import LogContents
 from ..text import text_width
 from . import styles
-from .xlsx.sheet import BLANK, Cell, Sheet
-from .xlsx.styles import Style
+from .xlsx.sheet import BLANK, Cell, Sheet, Style
 
 _MEANINGS = {
     "ok": "The gradient is finite and not all zero.",

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 
-from ...schema import ROWS, SCALARS
+from ...schema import TABLES
 from ...storage import files, reader
 from ...storage.files import Location
 from ...storage.metadata import read_metadata
@@ -17,8 +17,8 @@ from .write import write_workbook
 
 def main(local: Location, location: Location, stats: list[str]) -> None:
     metadata = read_metadata(local)
-    rows, scalars = (reader.source(local, table, metadata) for table in (ROWS, SCALARS))
-    contents = thinned_contents(rows, scalars, metadata, location, len(stats))
+    sources = [reader.source(local, table, metadata) for table in TABLES]
+    contents = thinned_contents(sources, metadata, location, len(stats))
     with files.replacing(local.path(".xlsx")) as file:
         write_workbook(contents, file, stats)
 

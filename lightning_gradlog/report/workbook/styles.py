@@ -4,8 +4,7 @@ import math
 
 from ..text import spelled
 from ..theme import GREEN, GREY, NAVY, PALE_ORANGE
-from .xlsx.sheet import Cell
-from .xlsx.styles import Style
+from .xlsx.sheet import Cell, Style
 
 TEXT = Style(align="left")
 MUTED = Style(align="left", color=GREY)
@@ -22,6 +21,7 @@ WARNING = Style(bold=True, color="7F3F00", fill=PALE_ORANGE, align="left")
 NOTE = Style(color="404040", fill="EDEDED", align="left")
 GOOD = Style(bold=True, color="1E5C22", fill="DFF0DB", align="left")
 
+WEAKEST = Style(bold=True, color="C00000", align="left")
 NOT_FINITE = ERROR._replace(align="right")
 SEVERITIES = {"error": ERROR, "warning": WARNING, "note": NOTE}
 _STATUSES = {"nonfinite": ERROR, "no_grad": WARNING, "zero": WARNING, "ok": TEXT._replace(color=GREEN)}

@@ -3,14 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from ...analysis.curves import Curve
-from ...analysis.depth import Depth, log_range
-from ...analysis.labels import short_labels
+from ...analysis.curves import Curve, Scale, linear_scale
+from ...analysis.depth import Depth
 from .. import theme
 from .xlsx.charts import Axis, Chart, Column, Series
 
-_MOST_LABELS = 24
-_MOST_MARKERS = 60
+_MOST_LABELS = 32
+_MOST_MARKERS = 30
 _MOST_TICKS = 8
 
 
@@ -30,47 +29,43 @@ class ChartData:
 
 
 def depth_chart(depth: Depth, data: ChartData) -> Chart:
-    labels = data.add(short_labels(depth.names, 26))
-    roomy = len(depth.names) <= _MOST_MARKERS
-    series = []
-    for label, values in depth.series.items():
-        color, width, marker = theme.DEPTH_LOOKS[label]
-        series.append(
-            Series(label, labels, data.add(values), color, width, marker if roomy or not width else 0)
-        )
-    across = Axis(unit=math.ceil(len(depth.names) / _MOST_LABELS))
-    return Chart(depth.title, series, across, _log_axis(depth.low, depth.high, 12), labelled=True)
+    labels = data.add(depth.labels)
+    looks = zip(depth.series, theme.depth_looks(depth), strict=True)
+    series = [Series(one.label, labels, data.add(one.values), *look) for one, look in looks]
+    across = Axis(unit=math.ceil(len(depth.names) / _MOST_LABELS), slanted=max(map(len, depth.labels)) > 3)
+    return Chart(
+        depth.title, series, across, _axis(Scale(10.0**depth.low, 10.0**depth.high, None), 12), labelled=True
+    )
 
 
-def curve_chart(title: str, curve: Curve, last_step: int, data: ChartData) -> Chart:
-    """On a log axis, unless the values reach zero or below."""
-    axis = _log_axis(*log_range(curve.values, fewest_decades=1), 6) if curve.is_positive else Axis()
+def curve_chart(curve: Curve, steps: tuple[int, int], data: ChartData) -> Chart:
+    """From the first of `steps` to the last."""
     series = [
         Series(
             line.label,
             data.add(line.steps.tolist()),
             data.add(line.values.tolist()),
             theme.LINES[place % len(theme.LINES)],
-            marker=4 if len(line.steps) <= _MOST_MARKERS // 2 else 0,
+            marker=4 if len(line.steps) <= _MOST_MARKERS else 0,
         )
         for place, line in enumerate(curve.lines)
     ]
+    for label, level in curve.levels:
+        series.append(Series(label, data.add(steps), data.add([level] * 2), theme.RED, 1.25, dashed=True))
     if broken := curve.nonfinite_steps.tolist():
-        top = [axis.high or float(curve.values.max())] * len(broken)
-        series.append(Series("NaN or inf", data.add(broken), data.add(top), theme.RED, 0, 6))
-    first_step = min([*broken[:1], *(int(line.steps[0]) for line in curve.lines)])
-    return Chart(title, series, _step_axis(first_step, last_step), axis)
+        series.append(
+            Series(
+                "NaN or inf", data.add(broken), data.add([curve.scale.high] * len(broken)), theme.RED, 0, 6
+            )
+        )
+    across = linear_scale(*steps, max((steps[1] - steps[0]) / _MOST_TICKS, 1))
+    return Chart(curve.title, series, Axis(*across, number="#,##0"), _axis(curve.scale, 6))
 
 
-def _log_axis(low: int, high: int, most_ticks: int) -> Axis:
-    stride = math.ceil((high - low) / most_ticks)
-    return Axis(10.0**low, 10.0**high, 10.0**stride, log=True, number="0E+00", fine=high - low <= 2)
-
-
-def _step_axis(first: int, last: int) -> Axis:
-    """Ticks on round, whole steps."""
-    rough = max(last - first, 1) / _MOST_TICKS
-    power = 10 ** max(0, math.floor(math.log10(rough)))
-    unit = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    low = first // unit * unit
-    return Axis(low, max(math.ceil(last / unit) * unit, low + unit), unit, number="#,##0")
+def _axis(scale: Scale, most_ticks: int) -> Axis:
+    if scale.unit:
+        return Axis(*scale)
+    decades = round(math.log10(scale.high) - math.log10(scale.low))
+    return Axis(
+        *scale[:2], 10.0 ** math.ceil(decades / most_ticks), log=True, number="0E+00", fine=decades <= 2
+    )

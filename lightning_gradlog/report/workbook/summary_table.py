@@ -1,14 +1,18 @@
-"""The layer table of the Summary sheet, with its heat map."""
+"""The tables of layers, roles and groups, the first two with a heat map."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from ...analysis.heat import Heat, heat_of
+from ...analysis.groups import GroupSummary, group_labels
+from ...analysis.heat import Heat, heat_of, role_heat
+from ...analysis.labels import shared_prefix
 from ...analysis.layers import Layer, LayerTable
+from ...analysis.roles import RoleTable
 from .. import theme
 from ..theme import PALETTE
 from . import styles
-from .xlsx.sheet import BLANK, Cell
-from .xlsx.styles import Style
+from .xlsx.sheet import BLANK, Cell, Style
 
 HEAT_COLUMNS = 40
 
@@ -21,39 +25,75 @@ _NONFINITE: Cell = ("!", _MARK._replace(fill=theme.RED))
 _SHADES: list[Cell] = [(None, Style(fill=color)) for color in PALETTE]
 
 
-def figure_titles(with_ratio: bool) -> list[str]:
-    return ["First RMS", "Median RMS", "Last RMS", "Largest RMS", *["Update / weight"] * with_ratio]
+def figure_titles(with_updates: bool, *, of_roles: bool = False) -> list[str]:
+    first, last = ("First block", "Last block") if of_roles else ("First RMS", "Last RMS")
+    return [first, "Median RMS", last, "Largest RMS", *["Update RMS", "Update / weight"] * with_updates]
 
 
-def table_rows(table: LayerTable, with_ratio: bool) -> list[list[Cell]]:
+def layer_rows(table: LayerTable, with_updates: bool) -> list[list[Cell]]:
     """A heading with the colour key, a header, and a row per layer."""
-    heat = heat_of(table, HEAT_COLUMNS)
+    prefix = shared_prefix(table.grid.names)
+    layers = [layer._replace(name=layer.name.removeprefix(prefix)) for layer in table.layers]
+    heading = f"{table.subject} by layer, in model order" + f", within {prefix[:-1]}" * bool(prefix)
+    titles = ["Layer", *figure_titles(with_updates)]
+    return _rows(heading, titles, layers, heat_of(table, HEAT_COLUMNS), "step", ())
+
+
+def role_rows(table: RoleTable, with_updates: bool) -> list[list[Cell]]:
+    """The same for the roles that lead, with the blocks in place of the steps."""
+    roles = table.leading
+    share = f" ({len(roles)} of {len(table.roles):,})" * (len(roles) < len(table.roles))
+    heading = f"{table.subject} by role{share}. The sheets Blocks and Layers have every tensor."
+    titles = ["Role", *figure_titles(with_updates, of_roles=True)]
+    heat = role_heat(table, roles, HEAT_COLUMNS)
+    return _rows(heading, titles, [role.summary for role in roles], heat, "block", table.weakest)
+
+
+def group_rows(groups: Sequence[GroupSummary], with_updates: bool) -> list[list[Cell]]:
+    titles = [
+        "Tensors",
+        "Largest lr",
+        "Last lr",
+        "Grad RMS",
+        *["Update RMS", "Update / weight"] * with_updates,
+    ]
+    rows: list[list[Cell]] = [
+        [("Optimizer group", styles.HEADER), *((title, styles.NUMBER_HEADER) for title in titles)]
+    ]
+    for label, group in zip(group_labels(groups), groups, strict=True):
+        figures = map(styles.number_cell, group.figures[: len(titles) - 1])
+        rows.append([(label, styles.TEXT), (group.tensors, styles.COUNT), *figures])
+    return rows
+
+
+def _rows(
+    heading: str, titles: list[str], layers: list[Layer], heat: Heat, noun: str, weakest: Sequence[str]
+) -> list[list[Cell]]:
     # With few steps, a span takes several columns.
-    spans = np.arange(HEAT_COLUMNS) * len(heat.starts) // HEAT_COLUMNS
-    header: list[Cell] = [("Layer", styles.HEADER), ("Status", styles.HEADER)]
-    header += [(title, styles.NUMBER_HEADER) for title in figure_titles(with_ratio)]
+    spans = np.arange(HEAT_COLUMNS) * len(heat.labels) // HEAT_COLUMNS
+    header: list[Cell] = [(titles[0], styles.HEADER), ("Status", styles.HEADER)]
+    header += [(title, styles.NUMBER_HEADER) for title in titles[1:]]
     header.append(("Finding", styles.HEADER._replace(indent=1)))
-    heading: list[Cell] = [(f"{table.subject} by layer, in model order", styles.HEADING)]
-    rows = [heading + [BLANK] * (len(header) - 1) + _key(heat), header + _step_labels(heat, spans.tolist())]
+    top: list[Cell] = [(heading, styles.HEADING), *[BLANK] * (len(header) - 1)]
+    rows = [top + _key(heat), header + _span_labels(heat, spans.tolist(), noun)]
     looks = [*_SHADES, _ZERO, _NO_GRAD, _NONFINITE, BLANK]
     choice = np.select(
         [heat.nonfinite, heat.no_grad, heat.zero], [-2, -3, -4], default=heat.shades(len(PALETTE))
     )
-    for layer, cells in zip(table.layers, choice[:, spans].tolist(), strict=True):
-        rows.append(_figures(layer, with_ratio) + [looks[look] for look in cells])
+    for layer, cells in zip(layers, choice[:, spans].tolist(), strict=True):
+        rows.append(_figures(layer, len(titles) - 1, layer.name in weakest) + [looks[look] for look in cells])
     return rows
 
 
-def _figures(layer: Layer, with_ratio: bool) -> list[Cell]:
+def _figures(layer: Layer, count: int, is_weakest: bool) -> list[Cell]:
     alarm = styles.SEVERITIES.get(next(iter(layer.findings.values()), ""), styles.TEXT)
+    name = alarm if layer.flagged else styles.WEAKEST if is_weakest else styles.TEXT
+    remark = ", ".join(layer.findings) or ("weakest" if is_weakest else None)
     return [
-        (layer.name, alarm if layer.flagged else styles.TEXT),
-        (
-            layer.status,
-            alarm if layer.flagged and layer.status == "ok" else styles.status_style(layer.status),
-        ),
-        *map(styles.number_cell, layer.figures(with_ratio)),
-        (", ".join(layer.findings) or None, alarm._replace(indent=1)),
+        (layer.name, name),
+        (layer.verdict, styles.SEVERITIES.get(layer.verdict) or styles.status_style(layer.status)),
+        *map(styles.number_cell, layer.figures(True)[:count]),
+        (remark, (alarm if layer.findings else name)._replace(indent=1)),
     ]
 
 
@@ -69,13 +109,13 @@ def _key(heat: Heat) -> list[Cell]:
     return cells
 
 
-def _step_labels(heat: Heat, spans: list[int]) -> list[Cell]:
+def _span_labels(heat: Heat, spans: list[int], noun: str) -> list[Cell]:
     """Where a span starts, if there is room. Text runs on over the empty cells after it."""
     style = styles.TEXT._replace(size=9, bold=True, color=theme.NAVY, fill="E4E9F2")
     cells: list[Cell] = [(None, style)] * HEAT_COLUMNS
     free = 0
     for column, span in enumerate(spans):
-        text = f"{heat.starts[span]:,}" if column else f"step {heat.starts[span]:,}"
+        text = heat.labels[span] if column else f"{noun} {heat.labels[span]}"
         room = max(_COLUMNS_PER_LABEL, len(text) // 2 + 1)
         if free <= column <= HEAT_COLUMNS - room and spans.index(span) == column:
             cells[column], free = (text, style), column + room

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,8 +42,10 @@ class Calls:
     training step, count only if their kind has no others.
     """
 
-    def __init__(self, is_saved: Callable[[str], bool]) -> None:
-        self._is_saved = is_saved
+    def __init__(
+        self, is_saved: Callable[[str], bool], bin_unit: Callable[[str], Tensor | float | None]
+    ) -> None:
+        self._is_saved, self._bin_unit = is_saved, bin_unit
         self._calls: defaultdict[tuple[Key, bool], _Tensors] = defaultdict(_Tensors)
         self._expected: defaultdict[tuple[Key, bool], int] = defaultdict(int)
         self._open_gradients: dict[tuple[object, bool], tuple[Key, Tensor]] = {}
@@ -55,7 +56,7 @@ class Calls:
         self._arrivals.setdefault(key.name, len(self._arrivals))
         calls = self._calls[key, doubtful]
         [local] = sharding.local_parts([tensor])
-        calls.measurements.append(measure([local]))
+        calls.measurements.append(measure([local], bin_unit=self._bin_unit(key.kind)))
         if self._is_saved(key.module):
             calls.tensors.append(local.detach().to("cpu", copy=True))
         if (
@@ -130,8 +131,9 @@ def _summable(dtype: torch.dtype) -> torch.dtype:
 
 
 def _merged(measurements: list[Measurement]) -> Floats:
-    table = moments.empty(1)
-    moments.merge_into(table, [0] * len(measurements), np.concatenate([m.table for m in measurements]))
+    table = measurements[0].table.copy()
+    for later in measurements[1:]:
+        moments.merge_into(table, [0], later.table)
     return table.reshape(-1)
 
 

@@ -14,6 +14,7 @@ from ...step.step import Step
 from ...tensors import moments
 from ...tensors.moments import ABS_SUM, COUNT, SEEN, SUM
 from ...tensors.ranks import SharedKeys
+from ...tensors.scaling import loss_scale
 from .calls import Calls, Key
 from .module_hooks import ModuleHooks
 
@@ -21,7 +22,7 @@ from .module_hooks import ModuleHooks
 class Activations(Signal):
     """The statistics of what passes through modules and `watch`. It is always on, as `watch` needs no option.
 
-    The step's `rank_means` are averaged here too, which saves them collectives of their own.
+    The step's `rank_means` and `rank_flags` are merged here too, which saves them collectives of their own.
     """
 
     _selection: Selection
@@ -29,13 +30,14 @@ class Activations(Signal):
     def __init__(self, options: Options, loop: Loop) -> None:
         super().__init__(options, loop)
         self._hooks = ModuleHooks(
-            loop.model, options.track, Calls(self._is_saved), loop.is_in_step, sees_validation=loop.is_plain
+            loop.model, options.track, self._new_calls(), loop.is_in_step, sees_validation=loop.is_plain
         )
         self._shared: SharedKeys[Key] = SharedKeys(loop.ranks)
+        self._has_bins = options.bin_unit is not None
         self._split: set[tuple[bool, str]] = set()
 
     def start_window(self) -> None:
-        self._hooks.calls = Calls(self._is_saved)
+        self._hooks.calls = self._new_calls()
 
     def before_forward(self, selection: Selection, may_be_due: bool) -> None:
         self._selection = selection
@@ -52,7 +54,7 @@ class Activations(Signal):
 
     def before_update(self, step: Step) -> None:
         if step.is_due:
-            calls = Calls(self._is_saved) if self._hooks.has_failed else self._hooks.calls
+            calls = self._new_calls() if self._hooks.has_failed else self._hooks.calls
             step.when_ready(lambda: self._finish(step, calls), *calls.close())
 
     def end_batch(self) -> None:
@@ -72,7 +74,16 @@ class Activations(Signal):
     def _finish(self, step: Step, calls: Calls) -> None:
         ranks, records, scale = self.loop.ranks, calls.records(), step.gradients.scale
         if ranks.size > 1:
-            records, step.rank_means = self._merge_ranks(records, step.rank_means)
+            records |= {
+                Key("number", name): moments.counting(1, value) for name, value in step.rank_means.items()
+            }
+            records |= {Key("flag", name): moments.counting(1) for name in step.rank_flags}
+            records = self._merge_ranks(records)
+            step.rank_means = {
+                k.module: float(r[SUM] / r[COUNT]) for k, r in records.items() if k.kind == "number"
+            }
+            step.rank_flags = {key.module for key in records if key.kind == "flag"}
+            records = {key: record for key, record in records.items() if key.kind not in ("number", "flag")}
         for key in [key for key in records if key.kind == "unreached"]:
             records.setdefault(key._replace(kind="output_grad"), records.pop(key))
         self._hooks.called.update(key.module for key in records)
@@ -81,8 +92,8 @@ class Activations(Signal):
         ordered = calls.in_order(records, [entry.name for entry in step.selection.modules])
         for kind in MODULE_KINDS:
             if keys := [key for key in ordered if key.kind == kind]:
-                table = moments.divided(np.array([records[key] for key in keys]), divisors[kind])
-                step.add_statistics(kind, [key.name for key in keys], table)
+                table = moments.stacked([records[key] for key in keys], with_bins=self._has_bins)
+                step.add_statistics(kind, [key.name for key in keys], moments.divided(table, divisors[kind]))
         for key, tensor in calls.tensors():
             # Nothing tells along which axis a tensor-parallel activation is split, so its parts stay apart.
             name = f"{key.name}@tp{ranks.rank_in_batch}" if self._is_split(key) else key.name
@@ -96,12 +107,9 @@ class Activations(Signal):
         )  # Records are in the order of their calls.
         step.evidence.setdefault("units", {}).update(calls.units())
 
-    def _merge_ranks(
-        self, records: dict[Key, Floats], numbers: dict[str, float]
-    ) -> tuple[dict[Key, Floats], dict[str, float]]:
+    def _merge_ranks(self, records: dict[Key, Floats]) -> dict[Key, Floats]:
         ranks = self.loop.ranks
-        records |= {Key("number", name): moments.counting(1, value) for name, value in numbers.items()}
-        keys, table = self._shared.table(records)
+        keys, table = self._shared.table(records, with_bins=self._has_bins)
         copies = np.ones(len(keys))
         if ranks.per_batch > 1:
             # A plain tensor does not say whether it is split over these ranks. Copies have equal moments.
@@ -111,13 +119,20 @@ class Activations(Signal):
             )
             copies[[k.kind != "number" and not self._is_split(k) for k in keys]] = ranks.per_batch
         merged = dict(zip(keys, ranks.merge(table, copies), strict=True))
-        present = {key: record for key, record in merged.items() if record[SEEN] or record[COUNT]}
-        numbers = {k.module: float(r[SUM] / r[COUNT]) for k, r in present.items() if k.kind == "number"}
-        return {key: record for key, record in present.items() if key.kind != "number"}, numbers
+        return {key: record for key, record in merged.items() if record[SEEN] or record[COUNT]}
 
     def _is_split(self, key: Key) -> bool:
         """Whether tensor-parallel ranks hold different parts of this tensor."""
         return (key.kind == "input", key.name) in self._split
+
+    def _new_calls(self) -> Calls:
+        return Calls(self._is_saved, self._bin_unit)
+
+    def _bin_unit(self, kind: str) -> Tensor | float | None:
+        if not self._has_bins or kind != "output_grad":
+            return self.options.bin_unit
+        scale = loss_scale(self.loop.scaler, self.loop.device)
+        return (1.0 if scale is None else scale) * self.loop.ranks.batches
 
     def _is_saved(self, module: str) -> bool:
         return self._selection.is_saved(module)

@@ -1,68 +1,41 @@
 """The gradients as the optimizer gets them."""
 
-from contextlib import suppress
-from typing import Any
-
 import numpy as np
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor
 
 from ...diagnosis.evidence import Applied
-from ...options import Options
-from ...step.loop import Loop
 from ...step.signal import DelayedSignal
 from ...step.step import Step
-from ...tensors.hooks import untraced
-from ...tensors.measure import measure
-from ...tensors.moments import SQUARES
+from ...tensors.measure import measure, measure_numbers
+from ...tensors.moments import SQUARES, SUM
 
 
 class AppliedNorm(DelayedSignal):
-    """The total norm just after the optimizer's step, which shows whether something clipped or cleared it.
+    """The norm of the selected gradients once more, which shows whether something clipped or cleared them.
 
-    It is taken at checked and remarkable steps, by a hook on the optimizer. A sharded model has none, since
-    ranks need not agree on those steps.
+    It is taken at checked and remarkable steps. A sharded model has none, since ranks need not agree on
+    those.
     """
 
     purpose = "the gradients that the optimizer applies"
-
-    def __init__(self, options: Options, loop: Loop) -> None:
-        super().__init__(options, loop)
-        self._hook: RemovableHandle | None = None
-
-    def before_update(self, step: Step) -> None:
-        self.close()  # A hook cannot remove itself while torch is going through them.
-        super().before_update(step)
+    _wanted: Step | None = None
 
     def check(self, step: Step) -> None:
-        optimizers = self.loop.stepping(step.optimizer)
-        if self._hook or len(optimizers) != 1 or step.inventory.is_wrapped_by_fsdp:
-            return
-        waiting = [step]
-
-        @untraced
-        def after_step(*_: Any) -> None:
-            with suppress(Exception):  # This runs inside the user's step, which it must not harm.
-                if waiting:
-                    self._measure(waiting.pop())
-
-        with suppress(AttributeError):  # Wrappers such as Lookahead need not have hooks.
-            self._hook = optimizers[0].register_step_post_hook(after_step)
+        self._wanted = None if step.inventory.is_wrapped_by_fsdp else step
 
     def examine(self, step: Step) -> None:
         self.check(step)
 
-    def close(self) -> None:
-        if self._hook:
-            self._hook.remove()
-            self._hook = None
-
-    def _measure(self, step: Step) -> None:
-        measurement = measure(step.inventory.gradients(step.part.indices))
+    def with_applied_gradients(self, step: Step, divisor: Tensor | float) -> None:
+        wanted, self._wanted = self._wanted, None
+        if wanted is not step:
+            return
+        measurement, scale = measure(step.inventory.gradients(step.part.indices)), measure_numbers([divisor])
 
         def deliver(later: Step) -> None:
             seen = step.gradients
-            applied = float(np.sqrt(measurement.table[seen.applied, SQUARES].sum()))
             if not seen.skipped:
-                later.evidence["last_update"] = Applied(step.number, seen.total_norm, applied)
+                applied = np.sqrt(measurement.table[seen.applied, SQUARES].sum()) / scale.table[0, SUM]
+                later.evidence["last_update"] = Applied(step.number, seen.total_norm, float(applied))
 
-        self.with_next_step(step, deliver, measurement)
+        self.with_next_step(step, deliver, measurement, scale)

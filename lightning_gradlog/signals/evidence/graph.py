@@ -29,6 +29,7 @@ class Graph(Signal):
         super().__init__(options, loop)
         self._roots: list[Any] = []
         self._has_stepped = False
+        self._order: tuple[object, list[int]] = None, []
         self._known: dict[int, tuple[Structure, object, Mask]] = {}
 
     def with_loss(self, loss: Tensor | float) -> None:
@@ -46,11 +47,22 @@ class Graph(Signal):
         if self._roots and (step.is_checked or not is_same):
             structure = self._walk(step)
             self._known[step.optimizer] = structure, step.selection, step.trainable
+            self._note_order(step, structure)
         step.evidence["graph"] = structure
 
     def examine(self, step: Step) -> None:
         if self._roots and step.gradients.nonfinite.any():
             step.evidence["graph"] = self._walk(step)
+
+    def metadata(self) -> dict[str, Any]:
+        return {"forward_order": self._order[1]}
+
+    def _note_order(self, step: Step, structure: Structure) -> None:
+        """The graph that shows the most parameters counts, such as a generator's, which has both networks."""
+        inventory, order = self._order
+        if inventory is not step.inventory or len(structure.uses) > len(order):
+            indices = {name: index for index, name in enumerate(step.inventory.names)}
+            self._order = step.inventory, [indices[name] for name in structure.uses if name in indices]
 
     def _walk(self, step: Step) -> Structure:
         structure = structure_of(self._roots, step.inventory)

@@ -139,8 +139,8 @@ def test_chart_labels_are_the_names_themselves(tmp_path):
     assert list(points(summary, summary._charts[0])["median"]) == AWKWARD_NAMES
 
 
-@pytest.mark.parametrize(("lowest", "base"), [(0.5, 10), (0.0, None), (-2.0, None)])
-def test_a_loss_that_reaches_zero_gets_a_linear_axis(tmp_path, lowest, base):
+@pytest.mark.parametrize(("lowest", "base"), [(0.05, 10), (0.5, None), (0.0, None), (-2.0, None)])
+def test_only_a_positive_loss_with_a_wide_range_gets_a_log_axis(tmp_path, lowest, base):
     summary = summary_of(tmp_path, [], [(0, "loss", 3.0), (1, "loss", lowest), (2, "loss", nan)])
     chart = charts(summary)[LOSS]
     assert chart.y_axis.scaling.logBase == base
@@ -180,22 +180,32 @@ def test_heat_map_shows_when_a_layer_went_wrong(tmp_path):
 
 
 def test_charts_stay_on_the_first_screen_of_a_large_model(tmp_path):
-    summary = book_of(deep_log(tmp_path, layers=200, steps=3))["Summary"]
-    table = layer_rows(summary)
-    assert len(table) == 400
-    assert max(chart.anchor.to.row for chart in summary._charts) < table["net.0.weight"]["Layer"].row < 35
+    book = book_of(deep_log(tmp_path, layers=200, steps=3))
+    assert len(layer_rows(book["Layers"])) == 400
+    assert max(chart.anchor.to.row for chart in book["Summary"]._charts) < 35
 
 
-def test_long_names_keep_their_numbers_on_a_chart(tmp_path):
+def test_the_axis_of_a_loss_fits_it(tmp_path):
+    scaling = charts(summary_of(tmp_path, [], [(0, "loss", 5.7), (9, "loss", 4.3)]))[LOSS].y_axis.scaling
+    assert (scaling.logBase, scaling.min, scaling.max) == (None, 4, 6)
+
+
+def test_the_norm_of_a_selection_is_not_called_the_total(tmp_path):
+    parameters = [parameter("a"), parameter("b", status="unmonitored")]
+    summary = summary_of(tmp_path, [], [(0, "grad_norm", 1.0)], parameters=parameters)
+    assert list(charts(summary)) == ["Gradient norm of the selected layers by step"]
+
+
+def test_long_names_keep_their_numbers_and_whole_words_on_a_chart(tmp_path):
     names = [
         f"model.{part}.layers.{n}.attention.query.weight" for part in ("encoder", "decoder") for n in (1, 12)
     ]
     summary = summary_of(tmp_path, rows({name: [1.0] for name in names}))
     assert list(points(summary, summary._charts[0])["median"]) == [
-        "enc.lay.1.attention.query",
-        "enc.lay.12.attention.query",
-        "dec.lay.1.attention.query",
-        "dec.lay.12.attention.query",
+        "encoder.layers.1.query",
+        "encoder.layers.12.query",
+        "decoder.layers.1.query",
+        "decoder.layers.12.query",
     ]
 
 

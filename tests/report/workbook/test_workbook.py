@@ -2,9 +2,10 @@ import io
 import random
 import shutil
 import subprocess
+import sys
 import zipfile
 from math import inf, nan, sqrt
-from xml.etree import ElementTree
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -18,7 +19,17 @@ from lightning_gradlog.report.workbook import data_sheets
 from lightning_gradlog.report.workbook.write import write_workbook
 from lightning_gradlog.report.workbook.xlsx.book import legal_name
 from tests.report.books import book_of, values, words, written
-from tests.report.logs import AWKWARD_NAMES, deep_log, finding, parameter, row, rows, write_log
+from tests.report.logs import (
+    AWKWARD_NAMES,
+    deep_log,
+    finding,
+    parameter,
+    row,
+    rows,
+    transformer_log,
+    write_log,
+)
+from tests.report.tuning import tuned_run
 
 CONTROL_NAMES = ["bell\x07", "two\nlines", "return\r", "nul\x00", "\uffff"]
 
@@ -31,7 +42,7 @@ def test_sheets_follow_kinds_and_statistics_and_summary_opens_first(tmp_path):
     run = write_log(tmp_path, rows({"a": [1.0]}, "output") + rows({"w": [2.0]}))
     book = book_of(run, ["mean", "rms", "mean"])
     data = ["grad mean", "grad rms", "output mean", "output rms"]
-    assert book.sheetnames == ["Summary", *data, "Scalars", "Parameters", "Run"]
+    assert book.sheetnames == ["Summary", *data, "Scalars", "Parameters", "Run", "Blocks"]
     assert (
         [sheet.title for sheet in book if sheet.sheet_view.tabSelected] == [book.active.title] == ["Summary"]
     )
@@ -99,15 +110,20 @@ def test_characters_that_xml_forbids_are_written_as_excel_codes(tmp_path):
     assert [unescape(cell) for cell in header[1:]] == CONTROL_NAMES
 
 
-def test_every_part_is_well_formed_declared_and_linked(tmp_path):
+@pytest.mark.parametrize("log", ["awkward", "large", "tuned"])
+def test_the_file_passes_an_audit_against_the_standard(tmp_path, log):
     names = [*AWKWARD_NAMES, *CONTROL_NAMES]
-    run = write_log(tmp_path, rows({name: [1.0, nan] for name in names}), [(0, "loss", 1.0)])
-    archive = zipfile.ZipFile(written(run))
-    parts = {name: ElementTree.fromstring(archive.read(name)) for name in archive.namelist()}
-    declared = {entry.get("PartName") for entry in parts.pop("[Content_Types].xml")} - {None}
-    links = [link.get("Target") for name in parts if name.endswith(".rels") for link in parts[name]]
-    assert declared == {f"/{name}" for name in parts if not name.endswith(".rels")}
-    assert sorted(link.split("/")[-1] for link in links) == sorted(name.split("/")[-1] for name in declared)
+    run = {
+        "awkward": lambda: write_log(
+            tmp_path, rows({name: [1.0, nan] for name in names}), [(0, "loss", 1.0)]
+        ),
+        "large": lambda: transformer_log(tmp_path),
+        "tuned": tuned_run,
+    }[log]()
+    Path("book.xlsx").write_bytes(written(run, run.settings.get("stats", ["rms"])).read())
+    audit = Path(sys.executable).with_name("openxml-audit")
+    done = subprocess.run([audit, "-f", "microsoft365", "book.xlsx"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
 
 
 def test_more_names_than_excel_has_columns_go_on_to_another_sheet(tmp_path):
@@ -196,7 +212,7 @@ def test_progress_counts_up_to_all_data_cells(tmp_path):
     told = []
     run = deep_log(tmp_path, layers=3, steps=5)
     write_workbook(run._contents, io.BytesIO(), ["rms", "mean"], progress=lambda *counts: told.append(counts))
-    assert told == [(30, 70), (60, 70), (70, 70)]
+    assert told == [(30, 76), (60, 76), (70, 76), (76, 76)]
 
 
 @pytest.mark.skipif(not shutil.which("soffice"), reason="needs LibreOffice")

@@ -1,29 +1,45 @@
-"""The zip archive that holds sheets together as a workbook."""
+"""A workbook: openpyxl writes it with empty sheets, and the rows are streamed into those."""
 
+import io
 import re
 from collections.abc import Callable, Iterable
-from typing import BinaryIO
+from itertools import groupby
+from typing import Any, BinaryIO
 from zipfile import ZIP64_LIMIT, ZIP_DEFLATED, ZipFile
 
-from .charts import chart_xml, drawing_xml
-from .markup import DECLARATION, RELATIONSHIPS, SCHEMAS, SPREADSHEET, escape, relationships
-from .sheet import Sheet, SheetWriter
-from .styles import office_theme, stylesheet
+from openpyxl import Workbook
+from openpyxl.cell import WriteOnlyCell
+from openpyxl.styles import Alignment, Border, Font, PatternFill, Side
+from openpyxl.utils import get_column_letter
+from openpyxl.worksheet.page import PageMargins
+
+from .charts import native_chart
+from .rows import RowWriter
+from .sheet import Sheet, Style, address
 
 _LONGEST_NAME = 31
 _MOST_BYTES_PER_CELL = 64
-_OFFICE = "application/vnd.openxmlformats-officedocument"
+_NO_ROWS = re.compile(r"<sheetData\s*/>|<sheetData></sheetData>")
 
 
 def write_book(
     file: BinaryIO, sheets: Iterable[Sheet], progress: Callable[[int], object] | None = None
 ) -> None:
-    """Write sheets one at a time; the first is the one that opens. `progress` gets counts of cells."""
-    with ZipFile(file, "w", ZIP_DEFLATED, compresslevel=1) as archive:
-        book = _Book(archive, SheetWriter(progress))
-        for sheet in sheets:
-            book.add(sheet)
-        book.finish()
+    """The first sheet is the one that opens. `progress` gets counts of cells."""
+    book, sheets = Workbook(), list(sheets)
+    book.remove(book.worksheets[0])
+    book.views[0].tabRatio, book.properties.creator = 800, "lightning-gradlog"
+    pages = [_empty_page(book, sheet) for sheet in sheets]
+    styles = dict.fromkeys(style for sheet in sheets for style in sheet.styles)
+    writer = RowWriter({style: _registered(style, pages[0]) for style in styles}, progress)
+    book.save(empty := io.BytesIO())
+    by_path = {page.path.lstrip("/"): sheet for page, sheet in zip(pages, sheets, strict=True)}
+    with ZipFile(empty) as source, ZipFile(file, "w", ZIP_DEFLATED, compresslevel=1) as archive:
+        for path in source.namelist():
+            if path in by_path:
+                _fill(archive, path, source.read(path).decode(), by_path[path], writer)
+            else:
+                archive.writestr(path, source.read(path))
 
 
 def legal_name(wanted: str, taken: Iterable[str]) -> str:
@@ -37,82 +53,47 @@ def legal_name(wanted: str, taken: Iterable[str]) -> str:
     return name
 
 
-class _Book:
-    def __init__(self, archive: ZipFile, writer: SheetWriter) -> None:
-        self._archive, self._writer = archive, writer
-        self._names: list[str] = []
-        self._types: dict[str, str] = {}
+def _empty_page(book: Workbook, sheet: Sheet) -> Any:
+    page = book.create_sheet(legal_name(sheet.name, book.sheetnames))
+    page.freeze_panes = address(*sheet.frozen)
+    page.sheet_view.showGridLines, page.sheet_view.tabSelected = not sheet.page, len(book.sheetnames) == 1
+    page.page_margins = PageMargins(0.4, 0.4, 0.4, 0.4, 0.2, 0.2)
+    if sheet.page:
+        page.sheet_properties.pageSetUpPr.fitToPage = True
+        page.page_setup.orientation, page.page_setup.fitToHeight = "landscape", 0
+    done = 0
+    for width, same in groupby(sheet.widths):
+        columns = page.column_dimensions[get_column_letter(done + 1)]
+        columns.min, columns.max = done + 1, (done := done + len(list(same)))
+        columns.width, columns.hidden = width or 9, not width
+    for row, first, last in sheet.merged:
+        page.merged_cells.add(f"{address(row, first)}:{address(row, last)}")
+    for chart in sheet.charts:
+        page.add_chart(native_chart(chart, page.title))
+    return page
 
-    def add(self, sheet: Sheet) -> None:
-        self._names.append(legal_name(sheet.name, self._names))
-        number, (height, width) = len(self._names), sheet.shape
-        # Older spreadsheets refuse the 64-bit form of zip, so it is used only where it may be needed.
-        huge = height * (width + 1) * _MOST_BYTES_PER_CELL > ZIP64_LIMIT
-        path = f"xl/worksheets/sheet{number}.xml"
-        self._types[path] = "spreadsheetml.worksheet"
-        with self._archive.open(path, "w", force_zip64=huge) as part:
-            part.write(DECLARATION.encode())
-            for piece in self._writer.pieces(sheet, selected=number == 1):
-                part.write(piece.encode())
-        if sheet.charts:
-            self._add_charts(sheet, number)
 
-    def _add_charts(self, sheet: Sheet, number: int) -> None:
-        links = []
-        for place, chart in enumerate(sheet.charts, 1):
-            path = f"charts/chart{number}_{place}.xml"
-            self._put(f"xl/{path}", chart_xml(chart, self._names[-1]), "drawingml.chart")
-            links.append(("chart", f"../{path}"))
-        drawing = f"drawings/drawing{number}.xml"
-        self._put(f"xl/{drawing}", drawing_xml(sheet.charts), "drawing")
-        self._put(f"xl/drawings/_rels/drawing{number}.xml.rels", relationships(links))
-        self._put(
-            f"xl/worksheets/_rels/sheet{number}.xml.rels", relationships([("drawing", f"../{drawing}")])
-        )
+def _registered(style: Style, page: Any) -> int:
+    """The workbook's number for this style."""
+    cell: Any = WriteOnlyCell(page)
+    cell.number_format = style.number
+    cell.font = Font(name="Calibri", family=2, size=style.size, bold=style.bold, color=f"FF{style.color}")
+    cell.alignment = Alignment(style.align, "center", wrap_text=style.wrap, indent=style.indent)
+    if style.fill:
+        cell.fill = PatternFill("solid", f"FF{style.fill}")
+    if style.rule:
+        cell.border = Border(bottom=Side("thin", f"FF{style.rule}"))
+    return int(cell.style_id)
 
-    def finish(self) -> None:
-        texts = "".join(f'<si><t xml:space="preserve">{escape(text)}</t></si>' for text in self._writer.texts)
-        self._put(
-            "xl/sharedStrings.xml", f'<sst xmlns="{SPREADSHEET}">{texts}</sst>', "spreadsheetml.sharedStrings"
-        )
-        self._put("xl/styles.xml", stylesheet(list(self._writer.styles)), "spreadsheetml.styles")
-        self._put("xl/theme/theme1.xml", office_theme(), "theme")
-        self._put("xl/workbook.xml", self._contents(), "spreadsheetml.sheet.main")
-        links = [("worksheet", f"worksheets/sheet{n}.xml") for n in range(1, len(self._names) + 1)]
-        links += [
-            ("styles", "styles.xml"),
-            ("sharedStrings", "sharedStrings.xml"),
-            ("theme", "theme/theme1.xml"),
-        ]
-        self._put("xl/_rels/workbook.xml.rels", relationships(links))
-        self._put("_rels/.rels", relationships([("officeDocument", "xl/workbook.xml")]))
-        self._put("[Content_Types].xml", self._content_types())
 
-    def _contents(self) -> str:
-        sheets = "".join(
-            f'<sheet name="{escape(name)}" sheetId="{number}" r:id="rId{number}"/>'
-            for number, name in enumerate(self._names, 1)
-        )
-        return (
-            f'<workbook xmlns="{SPREADSHEET}" xmlns:r="{RELATIONSHIPS}"><bookViews>'
-            '<workbookView windowWidth="28000" windowHeight="16000" tabRatio="800" activeTab="0"/>'
-            f"</bookViews><sheets>{sheets}</sheets></workbook>"
-        )
-
-    def _content_types(self) -> str:
-        parts = "".join(
-            f'<Override PartName="/{path}" ContentType="{_OFFICE}.{kind}+xml"/>'
-            for path, kind in self._types.items()
-        )
-        return (
-            f'<Types xmlns="{SCHEMAS}/package/2006/content-types">'
-            '<Default Extension="rels" '
-            'ContentType="application/vnd.openxmlformats-package.relationships+xml"/>'
-            f'<Default Extension="xml" ContentType="application/xml"/>{parts}</Types>'
-        )
-
-    def _put(self, path: str, xml: str, kind: str | None = None) -> None:
-        if kind:
-            self._types[path] = kind
-        with self._archive.open(path, "w") as part:
-            part.write((DECLARATION + xml).encode())
+def _fill(archive: ZipFile, path: str, empty: str, sheet: Sheet, writer: RowWriter) -> None:
+    head, tail = _NO_ROWS.split(empty)
+    head, (height, width) = re.sub(r'(?<=<dimension ref=")[^"]*', sheet.extent, head), sheet.shape
+    # Older spreadsheets refuse the 64-bit form of zip, so it is used only where it may be needed.
+    with archive.open(
+        path, "w", force_zip64=height * (width + 1) * _MOST_BYTES_PER_CELL > ZIP64_LIMIT
+    ) as part:
+        part.write(f"{head}<sheetData>".encode())
+        for piece in writer.pieces(sheet):
+            part.write(piece.encode())
+        part.write(f"</sheetData>{tail}".encode())

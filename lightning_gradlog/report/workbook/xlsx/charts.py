@@ -1,11 +1,21 @@
 """Native line and scatter charts."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from .markup import RELATIONSHIPS, SCHEMAS, escape, letters
+from openpyxl.chart import LineChart, ScatterChart, data_source, series as native_series
+from openpyxl.chart.axis import ChartLines
+from openpyxl.chart.marker import Marker
+from openpyxl.chart.shapes import GraphicalProperties
+from openpyxl.chart.text import RichText, Text
+from openpyxl.chart.title import Title
+from openpyxl.drawing import text as drawn
+from openpyxl.drawing.line import LineProperties
+from openpyxl.drawing.spreadsheet_drawing import AnchorMarker, TwoCellAnchor
+from openpyxl.utils import get_column_letter, quote_sheetname
 
-_DRAWING = f"{SCHEMAS}/drawingml/2006"
+from ...text import printable
+
 _EMU_PER_POINT = 12_700
 _TEXT, _FRAME, _GRID, _FINE_GRID = "404040", "BFBFBF", "DDDDDD", "F0F0F0"
 
@@ -27,6 +37,7 @@ class Series(NamedTuple):
     color: str
     width: float = 1.5
     marker: int = 0
+    dashed: bool = False
 
 
 class Axis(NamedTuple):
@@ -41,6 +52,7 @@ class Axis(NamedTuple):
     log: bool = False
     number: str = "General"
     fine: bool = False
+    slanted: bool = False
 
 
 class Chart(NamedTuple):
@@ -55,134 +67,84 @@ class Chart(NamedTuple):
     stop: tuple[int, int] = (16, 8)
 
 
-def chart_xml(chart: Chart, sheet: str) -> str:
-    series = "".join(_series(place, one, sheet, chart.labelled) for place, one in enumerate(chart.series))
-    lines, axes = f'<c:varyColors val="0"/>{series}', '<c:axId val="1"/><c:axId val="2"/>'
-    if chart.labelled:
-        plot = f'<c:lineChart><c:grouping val="standard"/>{lines}<c:marker val="1"/>{axes}</c:lineChart>'
-        plot += _label_axis(chart.x) + _number_axis(chart.y, 2, "between")
+def native_chart(chart: Chart, sheet: str) -> Any:
+    native: Any = LineChart() if chart.labelled else ScatterChart(scatterStyle="lineMarker")
+    native.series = [_series(place, one, sheet, chart.labelled) for place, one in enumerate(chart.series)]
+    run = drawn.RegularTextRun(_lettering(11, bold=True), printable(chart.title))
+    native.title = Title(Text(rich=RichText(p=[drawn.Paragraph(r=[run])])), overlay=False)
+    native.varyColors = native.roundedCorners = native.visible_cells_only = False
+    native.graphical_properties = GraphicalProperties(solidFill="FFFFFF", ln=_line(_GRID))
+    native.anchor = TwoCellAnchor(
+        "twoCell", *(AnchorMarker(col=c, row=r) for r, c in (chart.start, chart.stop))
+    )
+    native.legend.position, native.legend.overlay = "t" if len(chart.series) <= 5 else "r", False
+    native.legend.txPr = _small_text()
+    if len(chart.series) == 1 and chart.series[0].width:
+        native.legend = None
+    _set_axis(native.x_axis, chart.x, "b", is_labelled=chart.labelled)
+    _set_axis(native.y_axis, chart.y, "l")
+    native.y_axis.crossBetween = "between" if chart.labelled else "midCat"
+    return native
+
+
+def _series(place: int, series: Series, sheet: str, labelled: bool) -> Any:
+    line = _line(series.color, series.width, series.dashed) if series.width else LineProperties(noFill=True)
+    dots = GraphicalProperties(solidFill=series.color, ln=_line(series.color))
+    native: Any = (native_series.Series if labelled else native_series.XYSeries)(
+        idx=place,
+        order=place,
+        tx=native_series.SeriesLabel(v=printable(series.name)),
+        spPr=GraphicalProperties(ln=line),
+        marker=Marker("circle", series.marker, dots) if series.marker else Marker("none"),
+        smooth=False,
+    )
+    values = data_source.NumDataSource(_numbers(series.y, sheet))
+    if labelled:
+        texts = [data_source.StrVal(n, printable(str(label))) for n, label in enumerate(series.x.values)]
+        labels = data_source.StrRef(_range(series.x, sheet), data_source.StrData(len(texts), texts))
+        native.cat, native.val = data_source.AxDataSource(strRef=labels), values
     else:
-        plot = f'<c:scatterChart><c:scatterStyle val="lineMarker"/>{lines}{axes}</c:scatterChart>'
-        plot += _number_axis(chart.x, 1, "midCat") + _number_axis(chart.y, 2, "midCat")
-    needs_legend = len(chart.series) > 1 or not chart.series[0].width
-    legend = f'<c:legend><c:legendPos val="t"/><c:overlay val="0"/>{_lettering()}</c:legend>'
-    return (
-        f'<c:chartSpace xmlns:c="{_DRAWING}/chart" xmlns:a="{_DRAWING}/main"><c:roundedCorners val="0"/>'
-        f'<c:chart>{_title(chart.title)}<c:autoTitleDeleted val="0"/>'
-        f"<c:plotArea><c:layout/>{plot}</c:plotArea>{legend if needs_legend else ''}"
-        '<c:plotVisOnly val="0"/><c:dispBlanksAs val="gap"/></c:chart>'
-        f"<c:spPr>{_paint('FFFFFF')}{_line(_GRID)}</c:spPr></c:chartSpace>"
-    )
+        native.xVal, native.yVal = data_source.AxDataSource(numRef=_numbers(series.x, sheet)), values
+    return native
 
 
-def drawing_xml(charts: Sequence[Chart]) -> str:
-    """The frames that hold a sheet's charts, which it links as rId1, rId2 and so on."""
-    frames = "".join(
-        f"<xdr:twoCellAnchor>{_corner('from', *chart.start)}{_corner('to', *chart.stop)}"
-        f'<xdr:graphicFrame macro=""><xdr:nvGraphicFramePr><xdr:cNvPr id="{number + 1}" '
-        f'name="Chart {number}" descr="{escape(chart.title)}"/><xdr:cNvGraphicFramePr/>'
-        '</xdr:nvGraphicFramePr><xdr:xfrm><a:off x="0" y="0"/><a:ext cx="0" cy="0"/></xdr:xfrm>'
-        f'<a:graphic><a:graphicData uri="{_DRAWING}/chart"><c:chart xmlns:c="{_DRAWING}/chart" '
-        f'xmlns:r="{RELATIONSHIPS}" r:id="rId{number}"/></a:graphicData></a:graphic></xdr:graphicFrame>'
-        "<xdr:clientData/></xdr:twoCellAnchor>"
-        for number, chart in enumerate(charts, 1)
-    )
-    spaces = f'xmlns:xdr="{_DRAWING}/spreadsheetDrawing" xmlns:a="{_DRAWING}/main"'
-    return f"<xdr:wsDr {spaces}>{frames}</xdr:wsDr>"
-
-
-def _corner(tag: str, row: int, column: int) -> str:
-    return (
-        f"<xdr:{tag}><xdr:col>{column}</xdr:col><xdr:colOff>0</xdr:colOff>"
-        f"<xdr:row>{row}</xdr:row><xdr:rowOff>0</xdr:rowOff></xdr:{tag}>"
-    )
-
-
-def _series(place: int, series: Series, sheet: str, labelled: bool) -> str:
-    line = _line(series.color, series.width) if series.width else "<a:ln><a:noFill/></a:ln>"
-    marker = '<c:symbol val="none"/>'
-    if series.marker:
-        marker = (
-            f'<c:symbol val="circle"/><c:size val="{series.marker}"/>'
-            f"<c:spPr>{_paint(series.color)}{_line(series.color)}</c:spPr>"
-        )
-    x, y = ("cat", "val") if labelled else ("xVal", "yVal")
-    return (
-        f'<c:ser><c:idx val="{place}"/><c:order val="{place}"/><c:tx><c:v>{escape(series.name)}</c:v></c:tx>'
-        f"<c:spPr>{line}</c:spPr><c:marker>{marker}</c:marker>"
-        f"<c:{x}>{_reference(series.x, sheet, 'str' if labelled else 'num')}</c:{x}>"
-        f'<c:{y}>{_reference(series.y, sheet, "num")}</c:{y}><c:smooth val="0"/></c:ser>'
-    )
-
-
-def _reference(cells: Column, sheet: str, kind: str) -> str:
+def _numbers(cells: Column, sheet: str) -> Any:
     """A range, with a copy of its values for the viewers that do not look into cells."""
-    points = "".join(
-        f'<c:pt idx="{place}"><c:v>{escape(value) if isinstance(value, str) else value}</c:v></c:pt>'
-        for place, value in enumerate(cells.values)
-        if value is not None
+    points = [
+        data_source.NumVal(n, v=str(value)) for n, value in enumerate(cells.values) if value is not None
+    ]
+    return data_source.NumRef(_range(cells, sheet), data_source.NumData(ptCount=len(cells.values), pt=points))
+
+
+def _range(cells: Column, sheet: str) -> str:
+    column = get_column_letter(cells.column + 1)
+    return f"{quote_sheetname(sheet)}!${column}${cells.row + 1}:${column}${cells.row + len(cells.values)}"
+
+
+def _set_axis(native: Any, axis: Axis, side: str, *, is_labelled: bool = False) -> None:
+    native.delete, native.axPos, native.crosses, native.tickLblPos = False, side, "min", "low"
+    native.numFmt = data_source.NumFmt("@" if is_labelled else axis.number, sourceLinked=False)
+    native.spPr, native.txPr = GraphicalProperties(ln=_line(_FRAME)), _small_text(-45 * axis.slanted)
+    native.majorGridlines = ChartLines(GraphicalProperties(ln=_line(_GRID))) if side == "l" else None
+    native.minorGridlines = ChartLines(GraphicalProperties(ln=_line(_FINE_GRID))) if axis.fine else None
+    if is_labelled:
+        native.auto, native.noMultiLvlLbl, native.tickLblSkip = False, True, int(axis.unit or 1)
+    else:
+        native.scaling.min, native.scaling.max, native.majorUnit = axis.low, axis.high, axis.unit
+        native.scaling.logBase = 10 if axis.log else None
+
+
+def _small_text(degrees: int = 0) -> Any:
+    paragraph = drawn.Paragraph(drawn.ParagraphProperties(defRPr=_lettering(9)), drawn.CharacterProperties())
+    paragraph.r = []
+    return RichText(drawn.RichTextProperties(rot=degrees * 60_000, vert="horz"), p=[paragraph])
+
+
+def _lettering(size: int, *, bold: bool = False) -> Any:
+    return drawn.CharacterProperties(sz=100 * size, b=bold, solidFill=_TEXT, latin=drawn.Font("Calibri"))
+
+
+def _line(color: str, width: float = 0.75, dashed: bool = False) -> Any:
+    return LineProperties(
+        w=round(width * _EMU_PER_POINT), solidFill=color, prstDash="sysDash" if dashed else "solid"
     )
-    column, quoted = letters(cells.column), escape(sheet.replace("'", "''"))
-    return (
-        f"<c:{kind}Ref><c:f>'{quoted}'!${column}${cells.row + 1}:${column}${cells.row + len(cells.values)}"
-        f'</c:f><c:{kind}Cache><c:ptCount val="{len(cells.values)}"/>{points}</c:{kind}Cache></c:{kind}Ref>'
-    )
-
-
-def _label_axis(axis: Axis) -> str:
-    return (
-        '<c:catAx><c:axId val="1"/><c:scaling><c:orientation val="minMax"/></c:scaling><c:delete val="0"/>'
-        f'<c:axPos val="b"/>{_ticks("@", degrees=-45)}<c:crossAx val="2"/>'
-        f'<c:crosses val="min"/><c:auto val="0"/><c:tickLblSkip val="{int(axis.unit or 1)}"/>'
-        '<c:noMultiLvlLbl val="1"/></c:catAx>'
-    )
-
-
-def _number_axis(axis: Axis, number: int, crossing: str) -> str:
-    upright = number == 2
-    scaling = '<c:logBase val="10"/>' * axis.log + '<c:orientation val="minMax"/>'
-    scaling += _optional("max", axis.high) + _optional("min", axis.low)
-    grid = f"<c:majorGridlines><c:spPr>{_line(_GRID)}</c:spPr></c:majorGridlines>" * upright
-    grid += f"<c:minorGridlines><c:spPr>{_line(_FINE_GRID)}</c:spPr></c:minorGridlines>" * axis.fine
-    return (
-        f'<c:valAx><c:axId val="{number}"/><c:scaling>{scaling}</c:scaling><c:delete val="0"/>'
-        f'<c:axPos val="{"l" if upright else "b"}"/>{grid}{_ticks(axis.number)}'
-        f'<c:crossAx val="{3 - number}"/><c:crosses val="min"/><c:crossBetween val="{crossing}"/>'
-        f"{_optional('majorUnit', axis.unit)}</c:valAx>"
-    )
-
-
-def _optional(tag: str, value: float | None) -> str:
-    return "" if value is None else f'<c:{tag} val="{value}"/>'
-
-
-def _ticks(number: str, degrees: int = 0) -> str:
-    return (
-        f'<c:numFmt formatCode="{escape(number)}" sourceLinked="0"/><c:majorTickMark val="none"/>'
-        f'<c:minorTickMark val="none"/><c:tickLblPos val="low"/><c:spPr>{_line(_FRAME)}</c:spPr>'
-        f"{_lettering(degrees)}"
-    )
-
-
-def _lettering(degrees: int = 0) -> str:
-    return (
-        f'<c:txPr><a:bodyPr rot="{degrees * 60_000}" vert="horz"/><a:p><a:pPr><a:defRPr sz="900">'
-        f'{_paint(_TEXT)}<a:latin typeface="Calibri"/></a:defRPr></a:pPr><a:endParaRPr lang="en-US"/>'
-        "</a:p></c:txPr>"
-    )
-
-
-def _title(text: str) -> str:
-    return (
-        '<c:title><c:tx><c:rich><a:bodyPr/><a:p><a:r><a:rPr lang="en-US" sz="1100" b="1">'
-        f'{_paint(_TEXT)}<a:latin typeface="Calibri"/></a:rPr><a:t>{escape(text)}</a:t></a:r></a:p>'
-        '</c:rich></c:tx><c:overlay val="0"/></c:title>'
-    )
-
-
-def _line(color: str, width: float = 0.75) -> str:
-    return f'<a:ln w="{round(width * _EMU_PER_POINT)}">{_paint(color)}<a:round/></a:ln>'
-
-
-def _paint(color: str) -> str:
-    return f'<a:solidFill><a:srgbClr val="{color}"/></a:solidFill>'

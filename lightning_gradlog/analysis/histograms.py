@@ -1,0 +1,144 @@
+"""What histograms show: the distribution over time, and what narrow number formats would lose."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from .. import bins
+from ..notices import LogError, closest
+from ..schema import HISTOGRAMS, KINDS, Floats, Integers
+from ..storage.contents import LogContents
+from .filters import why_absent
+
+# Each format's smallest positive number, as a power of two.
+FORMATS = {"float16": -24, "float8_e5m2": -16, "float8_e4m3": -9}
+_MOST_STEPS, _MOST_ROWS = 40, 20_000
+_OCTAVE_STARTS = np.arange(0, bins.PER_SIGN, 2)
+_FEWEST_OCTAVES, _MOST_OCTAVES = 12, 48
+
+
+class Distribution(NamedTuple):
+    """The magnitudes of some tensors over time, with both signs together.
+
+    Attributes:
+        shares: Of the nonzero values, with a row per step and a column per octave.
+        lowest: The first octave starts at this power of two. It takes all that is smaller too.
+        zeros: The share of zeros at each step.
+    """
+
+    steps: Integers
+    shares: Floats
+    lowest: int
+    zeros: Floats
+
+
+def one_histogram(log: LogContents, name: str, step: int | None, kind: str) -> pd.DataFrame:
+    """From the most negative bin that has values to the most positive one, with that for zero."""
+    rows = _rows(log, kind)
+    own = rows[rows["name"] == name]
+    if own.empty:
+        raise ValueError(f"There is no {kind!r} histogram of {name!r}.{closest(name, rows['name'].unique())}")
+    steps = own["global_step"].to_numpy()
+    if step is not None and step not in steps:
+        nearest = steps[np.abs(steps - step).argmin()]
+        raise ValueError(f"{name!r} has no histogram at step {step}. The nearest step with one is {nearest}.")
+    *_, counts = _counts(log, own[steps == (steps[-1] if step is None else step)])
+    negative, positive = (_filled(counts[side]) for side in (bins.NEGATIVE, bins.POSITIVE))
+    negative = negative[::-1]
+    return pd.DataFrame(
+        {
+            "low": [*-bins.EDGES[negative + 1], 0.0, *bins.EDGES[positive]],
+            "high": [*-bins.EDGES[negative], 0.0, *bins.EDGES[positive + 1]],
+            "count": [*counts[bins.NEGATIVE][negative], counts[bins.ZERO], *counts[bins.POSITIVE][positive]],
+        }
+    )
+
+
+class Magnitudes:
+    """The histograms of one kind at some evenly spaced steps, as counts of magnitudes.
+
+    Only tensors that have rows count, so a filter on names holds here too. Steps that overflowed are left
+    out.
+    """
+
+    def __init__(self, log: LogContents, kind: str, most_steps: int = _MOST_STEPS) -> None:
+        rows, logged = log.table(HISTOGRAMS), log.rows
+        skipped = logged.loc[logged["status"] == "overflow", "global_step"].unique()
+        rows = rows[
+            (rows["kind"] == kind)
+            & rows["name"].isin(logged["name"].unique())
+            & ~rows["global_step"].isin(skipped)
+        ]
+        # Each tensor's own steps are counted, since optimizers may take turns.
+        by_name = rows.groupby("name")["global_step"]
+        sizes, most_steps = (
+            by_name.transform("size"),
+            max(min(most_steps, _MOST_ROWS // max(len(by_name), 1)), 1),
+        )
+        rows = rows[(sizes - 1 - by_name.cumcount()) % -(-sizes // most_steps) == 0]
+        self.kind, self.steps, self.names = kind, rows["global_step"].to_numpy(), rows["name"].to_numpy()
+        self.zeros, self._octaves = np.zeros(len(rows)), np.zeros((len(rows), (bins.PER_SIGN + 1) // 2))
+        for row, counts in enumerate(_counts(log, rows)):
+            self.zeros[row] = counts[bins.ZERO]
+            self._octaves[row] = np.add.reduceat(
+                counts[bins.POSITIVE] + counts[bins.NEGATIVE], _OCTAVE_STARTS
+            )
+
+    def __bool__(self) -> bool:
+        return bool(self._octaves.any())
+
+    def underflow(self) -> pd.DataFrame:
+        """For each name, its nonzero `values`, and the share of them below each format's smallest."""
+        below = {
+            name: self._octaves[:, : power - bins.LOWEST // 2].sum(axis=1) for name, power in FORMATS.items()
+        }
+        sums = (
+            pd.DataFrame({"values": self._octaves.sum(axis=1)} | below).groupby(self.names, sort=False).sum()
+        )
+        return sums.assign(**{name: sums[name] / sums["values"] for name in FORMATS}).rename_axis("name")
+
+    def distribution(self, rows: Integers | slice = slice(None)) -> Distribution:
+        """Of these histograms together, by default all."""
+        steps, places = np.unique(self.steps[rows], return_inverse=True)
+        octaves = pd.DataFrame(self._octaves[rows]).groupby(places).sum().to_numpy()
+        zeros = np.bincount(places, self.zeros[rows])
+        totals = octaves.sum(axis=1)
+        shares = octaves / np.maximum(totals, 1)[:, None]
+        high = int(np.flatnonzero(shares.any(axis=0)).max(initial=_FEWEST_OCTAVES)) + 1
+        low = int((shares.cumsum(axis=1) > 1e-3).any(axis=0).argmax())
+        low = max(min(low, high - _FEWEST_OCTAVES), high - _MOST_OCTAVES)
+        shares[:, low] = shares[:, : low + 1].sum(axis=1)
+        return Distribution(
+            steps, shares[:, low:high], low + bins.LOWEST // 2, zeros / np.maximum(zeros + totals, 1)
+        )
+
+
+def magnitudes_of(log: LogContents, kind: str) -> Magnitudes:
+    """With an error if there are none."""
+    _rows(log, kind)
+    return Magnitudes(log, kind)
+
+
+def _rows(log: LogContents, kind: str) -> pd.DataFrame:
+    rows = log.table(HISTOGRAMS)
+    if rows.empty:
+        raise ValueError("This log has no histograms. To record them, add 'histogram' to `stats`.")
+    if kind not in KINDS or not (is_wanted := rows["kind"] == kind).any():
+        raise ValueError(why_absent(kind, list(rows["kind"].unique())))
+    return rows[is_wanted]
+
+
+def _counts(log: LogContents, rows: pd.DataFrame) -> Iterator[Integers]:
+    for step, name, text in zip(rows["global_step"], rows["name"], rows["counts"], strict=True):
+        if (counts := bins.from_text(text)) is None:
+            path = log.location.path(HISTOGRAMS.suffix) if log.location else "The log"
+            raise LogError(f"{path} has damaged counts for {name!r} at step {step}. Delete that line.")
+        yield counts
+
+
+def _filled(counts: Integers) -> Integers:
+    """The bins from the first that has values to the last."""
+    filled = np.flatnonzero(counts)
+    return np.arange(filled[0], filled[-1] + 1) if filled.size else filled

@@ -1,0 +1,168 @@
+"""The layer table, folded into blocks by roles."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from statistics import median
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from ..schema import PARAMETER_KINDS, Floats
+from .blocks import Layout
+from .labels import role_labels, short_labels
+from .layers import Layer, LayerTable
+
+_MOST_ROWS = 16
+# Roles that lie at least so many times below all others are pointed out.
+_GAP = 10
+_GRAVEST_FIRST = ("nonfinite", "no_grad", "zero", "overflow", "ok")
+_SEVERITIES = ("error", "warning", "note")
+
+
+class Role(NamedTuple):
+    """The tensors that do the same job in each block. One outside any stack is a role of its own.
+
+    Attributes:
+        summary: Under a short label. `first` and `last` are the first and the last block's medians, and
+            `median` and `largest` are over the blocks'.
+        by_block: The median RMS in each block that has one.
+        statuses: The gravest status in each block that has this role.
+        flagged: The blocks in which a warning or an error names it.
+        layers: Its tensors, in the layer table.
+    """
+
+    summary: Layer
+    by_block: dict[int, float]
+    statuses: dict[int, str]
+    flagged: set[int]
+    layers: list[int]
+    is_matrix: bool
+    is_stacked: bool
+
+    @property
+    def is_repeated(self) -> bool:
+        return self.is_matrix and self.is_stacked and len(self.statuses) > 1
+
+
+class Gap(NamedTuple):
+    """In this subject's RMS, the roles `below` are at least `factor` times smaller than all others."""
+
+    subject: str
+    below: list[str]
+    factor: float
+
+
+class RoleTable(NamedTuple):
+    """The roles of one kind over its blocks, which are in forward order.
+
+    Attributes:
+        gaps: The repeated weight roles that lie far below all others, in size or in their updates.
+    """
+
+    subject: str
+    blocks: list[str]
+    roles: list[Role]
+    gaps: list[Gap]
+
+    @property
+    def weakest(self) -> list[str]:
+        return list(dict.fromkeys(name for gap in self.gaps for name in gap.below))
+
+    @property
+    def leading(self) -> list[Role]:
+        """As many as fit a screen, in their own order: those with trouble, and then the most telling."""
+
+        def rank(place: int) -> tuple[bool, ...]:
+            role = self.roles[place]
+            is_fine = role.summary.verdict == "ok" and role.summary.name not in self.weakest
+            return is_fine, not role.is_repeated, not role.is_matrix
+
+        return [self.roles[place] for place in sorted(sorted(range(len(self.roles)), key=rank)[:_MOST_ROWS])]
+
+
+def role_table(table: LayerTable, layout: Layout) -> RoleTable:
+    places = [layout.place(layer.name) for layer in table.layers]
+    blocks = layout.in_forward_order(place.block for place in places)
+    index = {block: number for number, block in enumerate(blocks)}
+    members: defaultdict[tuple[str, bool, bool], defaultdict[int, list[int]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    for number, (layer, place) in enumerate(zip(table.layers, places, strict=True)):
+        is_matrix = table.grid.kind not in PARAMETER_KINDS or layout.is_matrix(layer.name)
+        key = place.role if place.is_stacked else layer.name, is_matrix, place.is_stacked
+        members[key][index[place.block]].append(number)
+    stacked, lone = ([key for key in members if key[2] == wanted] for wanted in (True, False))
+    # In a Sequential, the weights of convolutions and of norms have one name.
+    names = [
+        f"{name} (vectors)" if not is_matrix and (name, True, True) in members else name
+        for name, is_matrix, _ in stacked
+    ]
+    labels = role_labels(names) + role_labels(short_labels([key[0] for key in lone], 40))
+    roles = [
+        _role(label, table, members[key], *key[1:]) for label, key in zip(labels, stacked + lone, strict=True)
+    ]
+    roles.sort(key=lambda role: (not role.is_repeated, not role.is_matrix))
+    repeated = [role.summary for role in roles if role.is_repeated]
+    gaps = [
+        *_gap(table.subject, {r.name: r.median for r in repeated}),
+        *_gap("Update", {r.name: r.update_rms for r in repeated}),
+    ]
+    return RoleTable(table.subject, blocks, roles, gaps)
+
+
+def block_frame(names: Sequence[str], values: Mapping[str, float], layout: Layout) -> pd.DataFrame:
+    """A row per block and a column per role. Where experts share a cell, it has their median."""
+    cells = defaultdict[tuple[str, str], list[float]](list)
+    for name in names:
+        cells[layout.place(name)[:2]] += [values[name]] if name in values else []
+    rows = {block: row for row, block in enumerate(layout.in_forward_order(block for block, _ in cells))}
+    columns = {role: column for column, role in enumerate(dict.fromkeys(role for _, role in cells))}
+    table: Floats = np.full((len(rows), len(columns)), np.nan)
+    for (block, role), own in cells.items():
+        table[rows[block], columns[role]] = median(own or [np.nan])
+    return pd.DataFrame(table, pd.Index(list(rows), name="block"), list(columns))
+
+
+def _role(
+    label: str, table: LayerTable, members: Mapping[int, list[int]], is_matrix: bool, is_stacked: bool
+) -> Role:
+    by_block = {block: [table.layers[number] for number in own] for block, own in members.items()}
+    layers = [layer for own in by_block.values() for layer in own]
+    sizes = {block: middle(layer.median for layer in by_block[block]) for block in sorted(by_block)}
+    known = {block: size for block, size in sizes.items() if size is not None}
+    findings = [item for layer in layers for item in layer.findings.items()]
+    first, *_, last = [*sizes.values()] * 2
+    summary = Layer(
+        label,
+        _gravest(layers),
+        first,
+        middle(known.values()),
+        last,
+        max(known.values(), default=None),
+        middle(layer.update_ratio for layer in layers),
+        dict(sorted(findings, key=lambda item: _SEVERITIES.index(item[1]) if item[1] in _SEVERITIES else 0)),
+        middle(layer.update_rms for layer in layers),
+    )
+    statuses = {block: _gravest(own) for block, own in by_block.items()}
+    flagged = {block for block, own in by_block.items() if any(layer.flagged for layer in own)}
+    return Role(summary, known, statuses, flagged, list(chain(*members.values())), is_matrix, is_stacked)
+
+
+def middle(values: Iterable[float | None]) -> float | None:
+    """The median of those that are known."""
+    known = [value for value in values if value is not None]
+    return median(known) if known else None
+
+
+def _gravest(layers: Iterable[Layer]) -> str:
+    return min((layer.status for layer in layers), key=_GRAVEST_FIRST.index)
+
+
+def _gap(subject: str, by_role: Mapping[str, float | None]) -> list[Gap]:
+    """The widest in the lower half, if it is wide."""
+    sizes = sorted((size, name) for name, size in by_role.items() if size)
+    gaps = [(sizes[count][0] / sizes[count - 1][0], count) for count in range(1, len(sizes) // 2 + 1)]
+    factor, count = max(gaps, default=(1, 0))
+    return [Gap(subject, [name for _, name in sizes[:count]], factor)] * (factor >= _GAP)

@@ -1,0 +1,1 @@
+"""A log as one web page that needs no network."""

@@ -1,0 +1,136 @@
+"""What the page's script draws, as JSON values. Large arrays are little-endian bytes in base 64."""
+
+from base64 import b64encode
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ...analysis.curves import Curve, curves_of
+from ...analysis.depth import depth_of
+from ...analysis.grid import Wide
+from ...analysis.heat import heat_of_values
+from ...analysis.histograms import FORMATS, Magnitudes
+from ...analysis.labels import role_labels, shared_prefix, short_labels
+from ...analysis.layers import SUBJECTS, LayerTable
+from ...analysis.overview import Overview
+from ...schema import COSINES, HISTOGRAMS, STEPS
+from .. import theme
+from ..text import figure, printable
+
+# With these, the data stay under 10 MB for some hundred tensors.
+_MOST_VALUES, _MOST_HISTOGRAMS, _CURVE_SPANS = 1_000_000, 12_000, 2500
+
+
+def page_data(overview: Overview) -> dict[str, Any]:
+    log, thinned = overview.log, list[str]()
+    if len(log.table(STEPS)) > 2 * _CURVE_SPANS:
+        thinned.append(
+            f"The curves by step keep the lowest and highest point in each of {_CURVE_SPANS:,} ranges."
+        )
+    return {
+        "palette": theme.PALETTE,
+        "colors": theme.LINES,
+        "formats": FORMATS,
+        "findings": [
+            {"step": f.first_step, "rule": f.rule, "severity": f.severity, "message": printable(f.message)}
+            for f in log.metadata.findings
+        ],
+        "curves": [_curve(curve) for curve in curves_of(log, overview.grids, overview.scalars, _CURVE_SPANS)],
+        "tables": [_table(overview, table) for table in overview.tables],
+        "histories": list(_histories(overview, thinned)),
+        "histograms": list(_histograms(overview, thinned)),
+        "thinned": list(dict.fromkeys(thinned)),
+    }
+
+
+def _curve(curve: Curve) -> dict[str, Any]:
+    lines = [
+        {"label": label, "steps": steps.tolist(), "values": values.tolist()}
+        for label, steps, values in curve.lines
+    ]
+    return curve._asdict() | {
+        "lines": lines,
+        "nonfinite_steps": curve.nonfinite_steps.tolist(),
+        "scale": curve.scale,
+    }
+
+
+def _table(overview: Overview, table: LayerTable) -> dict[str, Any]:
+    roles, layout = overview.roles(table), overview.layout
+    depth, frame = depth_of(table, roles), overview.block_frame("rms", table.grid.kind)
+    blocks, columns = ({label: place for place, label in enumerate(axis)} for axis in frame.axes)
+    heat = heat_of_values([], frame.to_numpy())
+    return {
+        "kind": table.grid.kind,
+        "subject": table.subject,
+        "prefix": printable(shared_prefix(table.grid.names)),
+        "blocks": list(map(printable, short_labels(list(blocks), 16))),
+        "roles": list(map(printable, role_labels(list(columns)))),
+        "decades": [heat.low, heat.high],
+        "depth": depth._asdict() | {"labels": depth.labels, "looks": theme.depth_looks(depth)},
+        "hasUpdates": table.has_updates,
+        "layers": [
+            {
+                "name": printable(layer.name),
+                "block": blocks[layout.place(layer.name).block],
+                "role": columns[layout.place(layer.name).role],
+                "status": layer.verdict,
+                "median": layer.median,
+                "figures": [figure(value) for value in layer.figures(table.has_updates)],
+                "findings": list(layer.findings),
+            }
+            for layer in table.layers
+        ],
+    }
+
+
+def _histories(overview: Overview, thinned: list[str]) -> Iterator[dict[str, Any]]:
+    """Each layer's values by step. If they are too many, each range of steps keeps its lowest and highest."""
+    wanted = [(kind, "rms", f"{SUBJECTS[kind]} RMS") for kind in overview.grids]
+    if "grad" in overview.grids and len(overview.log.table(COSINES)):
+        wanted.append(("grad", "cosine", "Cosine with the step before"))
+    total = sum(overview.grids[kind].places.size for kind, *_ in wanted)
+    span = 1 if total <= _MOST_VALUES else -(-2 * total // _MOST_VALUES)
+    if span > 1:
+        thinned.append(f"A layer's curves show the lowest and highest value of every {span:,} samples.")
+    for kind, stat, title in wanted:
+        yield {"kind": kind, "title": title, "isLog": stat == "rms"} | _history(
+            overview.wide(kind, stat), span
+        )
+
+
+def _history(wide: Wide, span: int) -> dict[str, Any]:
+    starts, finite = np.arange(0, len(wide.steps), span), wide.finite
+    extremes = [np.fmin.reduceat(finite, starts), np.fmax.reduceat(finite, starts)] if span > 1 else [finite]
+    return {
+        "names": list(map(printable, wide.names)),
+        "steps": wide.steps[starts].tolist(),
+        "values": [_packed(values.T, "<f4") for values in extremes],
+    }
+
+
+def _histograms(overview: Overview, thinned: list[str]) -> Iterator[dict[str, Any]]:
+    rows = overview.log.table(HISTOGRAMS)
+    most = min(max(_MOST_HISTOGRAMS // sum((len(grid.names) for grid in overview.grids.values()), 1), 1), 40)
+    if len(rows) and rows.groupby(["kind", "name"]).size().max() > most:
+        thinned.append(f"Histograms are shown at up to {most} evenly spaced samples.")
+    for kind in overview.grids if len(rows) else ():
+        magnitudes = Magnitudes(overview.log, kind, most)
+        for name, own in pd.Series(magnitudes.names).groupby(magnitudes.names).indices.items():
+            steps, shares, lowest, _ = magnitudes.distribution(np.asarray(own))
+            yield {
+                "kind": kind,
+                "title": f"{SUBJECTS[kind]} magnitudes",
+                "name": printable(str(name)),
+                "steps": steps.tolist(),
+                "lowest": lowest,
+                "shares": _packed(np.rint(shares.T * 65535), "<u2"),
+            }
+
+
+@np.errstate(over="ignore")
+def _packed(values: NDArray[Any], dtype: str) -> str:
+    return b64encode(np.ascontiguousarray(values, dtype).data).decode()

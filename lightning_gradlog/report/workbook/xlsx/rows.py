@@ -1,0 +1,86 @@
+"""A sheet's rows as XML. openpyxl would build an object for each cell, which takes 20 times as long."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from xml.sax.saxutils import escape
+
+import numpy as np
+
+from .sheet import BLANK, Cell, NumberRows, Sheet, Style
+
+_CELLS_AT_ONCE = 1 << 16
+_LONGEST_TEXT = 32_767
+# What XML cannot hold or would change, and what Excel would take for its code of such a character.
+_NEEDS_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
+_LIKE_A_CODE = re.compile(r"(?<=_)(?=x[0-9A-Fa-f]{4})")
+
+
+class RowWriter:
+    """`styles` has the number that the workbook has given to each. `progress` gets counts of cells."""
+
+    def __init__(self, styles: Mapping[Style, int], progress: Callable[[int], object] | None) -> None:
+        self._styles, self._progress = styles, progress
+
+    def pieces(self, sheet: Sheet) -> Iterator[str]:
+        for row, cells in enumerate(sheet.rows):
+            size = f' ht="{sheet.heights[row]:g}" customHeight="1"' if row in sheet.heights else ""
+            yield f'<row r="{row + 1}"{size}>{"".join(map(self._cell, cells))}</row>'
+        if sheet.numbers:
+            yield from self._number_rows(sheet.numbers, len(sheet.rows))
+
+    def _cell(self, cell: Cell) -> str:
+        """Cells carry no address: each follows the one before it, which halves the work."""
+        if cell is BLANK:
+            return "<c/>"
+        value, style = cell
+        start = f'<c s="{self._styles[style]}"'
+        if value is None:
+            return f"{start}/>"
+        if isinstance(value, str):
+            return f'{start} t="inlineStr"><is>{_text(value)}</is></c>'
+        if isinstance(value, bool):
+            return f'{start} t="b"><v>{value:d}</v></c>'
+        if not math.isfinite(value):
+            raise ValueError(f"A cell cannot hold the number {value}. Write it as text.")
+        return f"{start}><v>{value}</v></c>"
+
+    def _number_rows(self, numbers: NumberRows, first_row: int) -> Iterator[str]:
+        """Build one template for thousands of cells, and fill in their numbers with a single `%`."""
+        shows_value = np.array([isinstance(look, Style) for look in numbers.looks])
+        templates = np.array([self._template(look, numbers.digits) for look in numbers.looks], dtype=object)
+        height, width = numbers.values.shape
+        stride = max(1, _CELLS_AT_ONCE // max(width, 1))
+        for start in range(0, height, stride):
+            part = slice(start, start + stride)
+            choice = numbers.choice[part]
+            labels = (
+                self._cell((label, numbers.label_style)).replace("%", "%%") for label in numbers.labels[part]
+            )
+            rows = enumerate(zip(labels, templates[choice].tolist(), strict=True), first_row + start + 1)
+            template = "".join(
+                f'<row r="{row}">{label}{"".join(cells)}</row>' for row, (label, cells) in rows
+            )
+            yield template % tuple(numbers.values[part][shows_value[choice]].tolist())
+            if self._progress:
+                self._progress(choice.size)
+
+    def _template(self, look: Style | Cell, digits: str) -> str:
+        return (
+            f'<c s="{self._styles[look]}"><v>{digits}</v></c>'
+            if isinstance(look, Style)
+            else self._cell(look)
+        )
+
+
+def _text(text: str) -> str:
+    """In a form that every reader gives back unchanged. What looks like a code is cut into two runs."""
+    parts = [
+        f'<t xml:space="preserve">{_NEEDS_CODE.sub(_code, escape(part))}</t>'
+        for part in _LIKE_A_CODE.split(text[:_LONGEST_TEXT])
+    ]
+    return parts[0] if len(parts) == 1 else "".join(f"<r>{part}</r>" for part in parts)
+
+
+def _code(match: re.Match[str]) -> str:
+    return f"_x{ord(match[0]):04X}_"

@@ -1,0 +1,98 @@
+"""The cosine between a sample's gradient and the one before it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from ..options import Options
+from ..schema import COSINES, Records
+from ..step.loop import Loop
+from ..step.reading import Reading
+from ..step.signal import Signal
+from ..step.step import Step
+from ..tensors.measure import Measurement, measure_products
+from ..tensors.moments import SQUARES, SUM
+
+Copies = Sequence[Tensor | None]
+
+
+class _Previous(NamedTuple):
+    step: Step
+    gradients: Copies
+
+
+class Cosine(Signal):
+    """It copies this rank's part of the gradients in the step before a sample, for that one step."""
+
+    looks_ahead = True
+
+    def __init__(self, options: Options, loop: Loop) -> None:
+        super().__init__(options, loop)
+        self._has_logged = False
+        self._copies: dict[int, Copies] = {}
+        self._previous: dict[int, _Previous] = {}
+        self._products: dict[int, tuple[Step, Measurement]] = {}
+
+    @property
+    def is_wanted(self) -> bool:
+        return "cosine" in self.options.stats
+
+    def with_gradients(self, reading: Reading, may_be_due: bool) -> None:
+        inventory, parts = reading.selection.inventory, reading.selection.by_optimizer
+        self._copies, self._products = {}, {}
+        for optimizer in list(self._previous):
+            self._multiply(reading, optimizer)
+        for optimizer in reading.ahead:
+            own = inventory.own_parts(inventory.gradients(parts[optimizer].indices))
+            self._copies[optimizer] = [None if part is None else part.detach().clone() for part in own]
+
+    def before_update(self, step: Step) -> None:
+        self._previous.pop(step.optimizer, None)
+        if step.optimizer in self._copies:
+            self._previous[step.optimizer] = _Previous(step, self._copies.pop(step.optimizer))
+        if step.is_due and step.optimizer in self._products:
+            before, products = self._products.pop(step.optimizer)
+            step.when_ready(lambda: self._finish(before, step, products), products)
+
+    def why_silent(self, samples: int) -> str | None:
+        if self._has_logged:
+            return None
+        return (
+            "There is no `cosine` so far. It needs a sample after step 0, and finite gradients before and "
+            "at it."
+        )
+
+    def close(self) -> None:
+        self._copies, self._previous, self._products = {}, {}, {}
+
+    def _multiply(self, reading: Reading, optimizer: int) -> None:
+        # Only under manual optimization can another backward follow. Otherwise the copy is freed at once.
+        before, old = self._previous[optimizer] if reading.is_manual else self._previous.pop(optimizer)
+        if before.selection is reading.selection:
+            inventory, indices = before.inventory, before.part.indices
+            gradients = inventory.gradients(indices)
+            products = inventory.as_shards(
+                measure_products(old, inventory.own_parts(gradients)), indices, gradients
+            )
+            self._products[optimizer] = before, products
+            reading.pending.append(products)
+
+    @np.errstate(all="ignore")
+    def _finish(self, before: Step, step: Step, measurement: Measurement) -> None:
+        old, new = before.reading.result, step.reading.result
+        products = step.inventory.merged(measurement, self.loop.ranks, extremes=False)[:, SUM]
+        products = products / (old.divisor * new.divisor)
+        if before.gradients.skipped or step.gradients.skipped or before.is_empty or step.is_empty:
+            return
+        sizes = np.sqrt([old.table[step.part.rows, SQUARES], new.table[step.part.rows, SQUARES]])
+        cosines = np.clip(products / sizes[0] / sizes[1], -1, 1)
+        known = np.flatnonzero(np.isfinite(sizes).all(axis=0) & sizes.all(axis=0) & step.trainable).tolist()
+        if known:
+            step.rows.append(Records(COSINES, [(step.part.layers.names[row], cosines[row]) for row in known]))
+            self._has_logged = True
+        both = step.trainable & before.trainable & step.part.layers.in_optimizer
+        whole = products[both].sum() / np.linalg.norm(sizes[:, both], axis=1).prod()
+        if np.isfinite(whole):
+            step.scalars["cosine"] = float(np.clip(whole, -1, 1))

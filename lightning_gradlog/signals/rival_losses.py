@@ -1,0 +1,162 @@
+"""`watch_losses`: the gradient of each term of a loss, and how the terms agree."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import combinations
+from numbers import Real
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..graph.extra_backward import NoExtraBackward, gradients_of
+from ..model.selection import Selection
+from ..notices import warn
+from ..options import Options
+from ..schema import LOSSES, Records
+from ..step.loop import Loop
+from ..step.signal import Signal
+from ..step.step import Step
+from ..tensors.hooks import untraced
+from ..tensors.measure import fetch, measure, measure_products
+from ..tensors.moments import SQUARES, SUM
+from ..tensors.scaling import loss_scale
+
+# By the name of a term, and then by the index of a parameter.
+Gradients = dict[str, dict[int, Tensor]]
+
+_listening: list["RivalLosses"] = []
+
+
+def watch_losses(**terms: Tensor | float) -> None:
+    """Record how large the gradient of each term of a loss is, and whether the terms pull the same way.
+
+    Call it before the backward, with each term weighted as it enters the loss. In a sampled step, each term
+    costs a backward and a copy of the selected gradients. In other steps, this does nothing.
+
+    Example:
+        >>> watch_losses(seg=seg_loss, depth=0.5 * depth_loss)
+    """
+    for name, term in terms.items():
+        if not (term.numel() == 1 if isinstance(term, Tensor) else isinstance(term, Real)):
+            what = f"has the shape {tuple(term.shape)}" if isinstance(term, Tensor) else f"is {term!r:.80}"
+            raise TypeError(
+                f"`watch_losses` takes single numbers, and {name!r} {what}. Reduce it with .mean()."
+            )
+    if _listening:
+        _tell(terms)
+
+
+@untraced
+def _tell(terms: Mapping[str, Tensor | float]) -> None:
+    for signal in list(_listening):
+        signal.take(terms)
+
+
+class RivalLosses(Signal):
+    """It sums each term's gradient over micro-batches and ranks, as the step's own gradient is summed."""
+
+    _selection: Selection
+
+    def __init__(self, options: Options, loop: Loop) -> None:
+        super().__init__(options, loop)
+        self._gradients: Gradients = defaultdict(dict)
+        self._obstacle: str | None = None
+        self._was_called = self._has_logged = self._has_given_up = False
+
+    def start_window(self) -> None:
+        self._gradients = defaultdict(dict)
+
+    def before_forward(self, selection: Selection, may_be_due: bool) -> None:
+        self.end_batch()
+        self._selection = selection
+        if may_be_due and not self._obstacle:
+            _listening.append(self)
+
+    def take(self, terms: Mapping[str, Tensor | float]) -> None:
+        """This runs within the user's step, which it must not harm."""
+        if not (torch.is_grad_enabled() and self.loop.is_in_step()):
+            return
+        self._was_called = True
+        try:
+            self._add({name: t for name, t in terms.items() if isinstance(t, Tensor) and t.requires_grad})
+        except Exception as error:
+            self._obstacle = (
+                str(error) if isinstance(error, NoExtraBackward) else f"of an error: {error!r:.200}"
+            )
+            self.start_window()
+            self.end_batch()
+
+    def before_update(self, step: Step) -> None:
+        if step.is_due and not self._has_given_up:
+            gradients = self._gradients
+            if gradients or self._obstacle:
+                step.rank_flags.add("losses")
+            step.when_ready(lambda: self._finish(step, gradients) if "losses" in step.rank_flags else None)
+
+    def end_batch(self) -> None:
+        if self in _listening:
+            _listening.remove(self)
+
+    def why_silent(self, samples: int) -> str | None:
+        if self._has_logged or self._has_given_up or not self._was_called:
+            return None
+        return "`watch_losses` has logged nothing. It needs two terms that both reach a selected parameter."
+
+    def _add(self, terms: Mapping[str, Tensor]) -> None:
+        inventory = self._selection.inventory
+        if inventory.is_wrapped_by_fsdp:
+            raise NoExtraBackward("the model is sharded")
+        weights = zip(self._selection.indices, inventory.weights(self._selection.indices), strict=True)
+        trainable = {
+            index: weight for index, weight in weights if weight is not None and weight.requires_grad
+        }
+        # Small float16 gradients need the loss scale here as much as in the training's own backward.
+        scale = loss_scale(self.loop.scaler, self.loop.device)
+        factor = (1.0 if scale is None else scale) / (self.loop.accumulation() or 1)
+        losses = [term * factor for term in terms.values()] if trainable else []
+        for name, found in zip(
+            terms, gradients_of(losses, list(trainable.values()), self.loop.model), strict=False
+        ):
+            sums = self._gradients[name]
+            for index, gradient in zip(trainable, found, strict=True):
+                if gradient is not None:
+                    dense = gradient.to_dense().to(
+                        torch.promote_types(gradient.dtype, torch.float32), copy=True
+                    )
+                    sums[index] = sums[index].add_(dense) if index in sums else dense
+
+    @np.errstate(all="ignore")
+    def _finish(self, step: Step, gradients: Gradients) -> None:
+        ranks = self.loop.ranks
+        everyone = ranks.from_all((self._obstacle, {name: list(own) for name, own in gradients.items()}))
+        if obstacle := next((obstacle for obstacle, _ in everyone if obstacle), None):
+            self._obstacle, self._has_given_up = obstacle, True
+            if ranks.rank == 0:
+                warn(f"`watch_losses` logs nothing, because {obstacle}.")
+            return
+        if ranks.size > 1:
+            gradients = self._over_ranks(step, gradients, [reached for _, reached in everyone])
+        divisor, rows = (step.gradients.scale or 1.0) * ranks.size, []
+        for a, b in combinations(gradients, 2):
+            if shared := sorted(gradients[a].keys() & gradients[b].keys()):
+                left, right = ([gradients[name][index] for index in shared] for name in (a, b))
+                fetch(parts := [measure(left), measure(right), measure_products(left, right)])
+                norm_a, norm_b = (np.sqrt(part.table[:, SQUARES].sum()) for part in parts[:2])
+                cosine = np.clip(parts[2].table[:, SUM].sum() / norm_a / norm_b, -1, 1)
+                if step.gradients.scale is None or np.isfinite(norm_a + norm_b):
+                    rows.append((a, b, norm_a / divisor, norm_b / divisor, cosine))
+        gradients.clear()
+        if rows:
+            step.rows.append(Records(LOSSES, rows))
+            self._has_logged = True
+
+    def _over_ranks(self, step: Step, own: Gradients, reached: list[dict[str, list[int]]]) -> Gradients:
+        """A rank that lacks a term, or does not reach a parameter with it, adds zeros."""
+        sums: Gradients = defaultdict(dict)
+        for name, index in dict.fromkeys((n, i) for each in reached for n in each for i in each[n]):
+            weight = step.inventory.tensors[index]
+            if (gradient := own[name].pop(index, None)) is None:
+                gradient = torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
+            sums[name][index] = self.loop.ranks.summed(gradient)
+        return sums

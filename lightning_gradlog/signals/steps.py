@@ -1,0 +1,89 @@
+"""The table that has a row for every step."""
+
+import math
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..diagnosis.evidence import step_in_words
+from ..options import Options
+from ..schema import STEPS, Records
+from ..step.loop import Loop
+from ..step.signal import Signal
+from ..step.step import Step
+from ..storage.tally import Tally
+from ..tensors.measure import measure_numbers
+from ..tensors.moments import SQUARES, SUM
+
+# In bfloat16, a clipped norm is this far from the clip value.
+_ROUNDING = 0.02
+
+
+class Steps(Signal):
+    """Each step's batches, loss and total norm, before and after clipping."""
+
+    def __init__(self, options: Options, loop: Loop) -> None:
+        super().__init__(options, loop)
+        self._tallies: list[Tally] = []
+        self._max_norm = loop.max_norm if loop.clips_as_told else None
+
+    def before_update(self, step: Step) -> None:
+        groups = (
+            group for optimizer in self.loop.stepping(step.optimizer) for group in optimizer.param_groups
+        )
+        rate = next(groups, {}).get("lr")
+        if isinstance(rate, Tensor):
+            number = measure_numbers([rate])
+            step.when_ready(lambda: setattr(step, "lr", float(number.table[0, SUM])), number)
+        elif rate is not None:
+            step.lr = float(rate)
+
+    def with_applied_gradients(self, step: Step, divisor: Tensor | float) -> None:
+        if not step.is_due or step.gradients.skipped:
+            return
+        inventory, part = step.inventory, step.part
+        indices = [i for i, is_held in zip(part.indices, part.layers.in_optimizer, strict=True) if is_held]
+        indices += part.others
+        norms = inventory.measure(indices, inventory.gradients(indices), norms_only=True)
+        scale = measure_numbers([divisor])
+
+        def finish() -> None:
+            squares = inventory.merged(norms, self.loop.ranks, extremes=False)[:, SQUARES]
+            step.applied_norm = float(np.sqrt(squares.sum()) / scale.table[0, SUM])
+
+        step.when_ready(finish, norms, scale)
+
+    def conclude(self, step: Step) -> None:
+        seen, batches = step.gradients, step.window.batches
+        loss = step.rank_means.get("loss", step.reading.result.loss)
+        total = None if step.is_empty and not step.total_norm else step.total_norm
+        applied = None if seen.skipped or total is None else self._applied(total, step.applied_norm)
+        first, number = (batches.first, batches.number) if batches else (None, None)
+        flags = seen.skipped, (seen.nonfinite & seen.has_grad).any()
+        row = first, number, step.optimizer, step.lr, loss, step.selected_norm, total, applied, *flags
+        step.rows.append(Records(STEPS, [row]))
+        self._tallies += [Tally() for _ in range(step.optimizer + 1 - len(self._tallies))]
+        self._tallies[step.optimizer].add(
+            step.number, step_in_words(step.number, batches), loss, total, applied
+        )
+        self._tallies[step.optimizer].max_norm = self._max_norm
+
+    def metadata(self) -> dict[str, Any]:
+        return {"tallies": [Tally.from_json(tally) for tally in self.state()]}
+
+    def state(self) -> Any:
+        return [tally.as_json() for tally in self._tallies]
+
+    def restore(self, state: Any) -> None:
+        self._tallies = [Tally.from_json(tally) for tally in state]
+
+    def _applied(self, total: float, measured: float | None) -> float | None:
+        """What `clip_grad_norm_` leaves, until a sample shows that something else changes the gradients."""
+        if self._max_norm is None or not math.isfinite(total):
+            return measured
+        expected = total * min(self._max_norm / (total + 1e-6), 1)
+        if measured is None or math.isclose(measured, expected, rel_tol=_ROUNDING):
+            return expected
+        self._max_norm = None
+        return measured

@@ -1,0 +1,164 @@
+"""The terms of a step's gradient: what each micro-batch adds to it on each rank."""
+
+from collections import Counter
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from ..model.selection import OptimizerPart, Selection
+from ..schema import Floats
+from ..tensors import hooks
+from ..tensors.measure import Measurement, measure
+from ..tensors.moments import SQUARES, SUM
+from .loop import Loop
+
+
+class TermSums(NamedTuple):
+    """For each parameter, sums over all terms and elements. The loss scale is still in them."""
+
+    number: int
+    sums: Floats
+    squares: Floats
+
+
+class Terms:
+    """The terms of one window."""
+
+    def __init__(self, selection: Selection, loop: Loop) -> None:
+        self.selection, self._inventory, self._loop = selection, selection.inventory, loop
+
+    def start_batch(self) -> None:
+        pass
+
+    def after_backward(self) -> None:
+        pass
+
+    def end_batch(self) -> None:
+        pass
+
+    def measurements(self) -> list[Measurement]:
+        """What has to be fetched before `sums`."""
+        raise NotImplementedError
+
+    def sums(self, part: OptimizerPart) -> TermSums | str:
+        """Or why there are none. With several ranks, this is a collective."""
+        raise NotImplementedError
+
+
+class HookedTerms(Terms):
+    """A hook on each parameter sees a term before it is added up and averaged over ranks."""
+
+    def __init__(self, selection: Selection, loop: Loop) -> None:
+        super().__init__(selection, loop)
+        self._terms: list[tuple[int, int, Measurement]] = []  # With their parameter and their batch.
+        self._offered: dict[int, Measurement] = {}
+        self._handles: list[RemovableHandle] = []
+        self._batch, self._has_failed = 0, False
+
+    def start_batch(self) -> None:
+        self.end_batch()
+        self._batch += 1
+        for index, weight in zip(
+            self.selection.indices, self._inventory.weights(self.selection.indices), strict=True
+        ):
+            if weight is not None and weight.requires_grad:
+                offer, take = (
+                    unserializable_hook(hooks.untraced(partial(f, index))) for f in (self._offer, self._take)
+                )
+                self._handles += [
+                    weight.register_hook(offer),
+                    weight.register_post_accumulate_grad_hook(take),
+                ]
+
+    def end_batch(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def measurements(self) -> list[Measurement]:
+        return [measurement for *_, measurement in self._terms]
+
+    def sums(self, part: OptimizerPart) -> TermSums | str:
+        rows = {index: row for row, index in enumerate(part.indices)}
+        terms = [term for term in self._terms if term[0] in rows]
+        table = np.zeros((len(rows) + 1, 2))
+        for index, _, measurement in terms:
+            table[rows[index]] += measurement.table[0, [SUM, SQUARES]]
+        if self._loop.is_plain:  # It does not tell its batches, so each backward counts as one.
+            counts = set(Counter(index for index, *_ in terms).values())
+            number, is_odd = max(counts, default=0), len(counts) > 1
+        else:
+            number, is_odd = (
+                len({batch for _, batch, _ in terms}),
+                len({term[:2] for term in terms}) < len(terms),
+            )
+        table[-1] = number, is_odd or self._has_failed
+        if (ranks := self._loop.ranks).size > 1:
+            table = ranks.reduce(table, dist.ReduceOp.SUM)
+        if table[-1, 1]:
+            return (
+                "micro-batches cannot be told apart: each must have one backward that reaches a parameter "
+                "once"
+            )
+        return TermSums(round(table[-1, 0]), table[:-1, 0] / ranks.size, table[:-1, 1] / ranks.size**2)
+
+    def _offer(self, index: int, gradient: Tensor | None) -> None:
+        """`torch.autograd.grad` gets here too, and only a true backward goes on to `_take`."""
+        self._offered.pop(index, None)
+        try:
+            if gradient is not None and self._loop.is_in_step():
+                with hooks.hidden_from_autograd():
+                    self._offered[index] = measure([gradient])
+        except Exception:  # This runs within the user's backward.
+            self._has_failed = True
+
+    def _take(self, index: int, _: Tensor) -> None:
+        if measurement := self._offered.pop(index, None):
+            self._terms.append((index, self._batch, measurement))
+
+
+class ShardedTerms(Terms):
+    """A sharded model averages over ranks in each backward. A term is how much that changes the shards."""
+
+    def __init__(self, selection: Selection, loop: Loop) -> None:
+        super().__init__(selection, loop)
+        self._terms: list[Measurement] = []
+        self._copies: dict[int, Tensor] = {}
+
+    @torch.no_grad()
+    def after_backward(self) -> None:
+        if self._loop.is_manual or not self._loop.is_in_step() or self._loop.accumulation() == 1:
+            return
+        indices, changes = self.selection.indices, list[Tensor | None]()
+        gradients = self._inventory.gradients(indices)
+        parts = self._inventory.own_parts(gradients)
+        for index, part in zip(indices, parts, strict=True):
+            changes.append(
+                self._copies[index].sub_(part).neg_() if part is not None and index in self._copies else part
+            )
+        self._terms.append(self._inventory.as_shards(measure(changes), indices, gradients))
+        self._copies, changes = {}, []
+        self._copies = {
+            index: part.to(torch.promote_types(part.dtype, torch.float32), copy=True)
+            for index, part in zip(indices, parts, strict=True)
+            if part is not None
+        }
+
+    def measurements(self) -> list[Measurement]:
+        return self._terms
+
+    def sums(self, part: OptimizerPart) -> TermSums | str:
+        if len(self._terms) < 2:
+            return "for a sharded model, it needs a Trainer with accumulate_grad_batches of 2 or more"
+        joined = Measurement(0)
+        joined.table = np.concatenate([term.table[part.rows] for term in self._terms])
+        joined.shards = [term.shards[row] for term in self._terms if term.shards for row in part.rows]
+        table = self._inventory.merged(joined, self._loop.ranks, extremes=False)
+        table = table.reshape(len(self._terms), len(part.rows), table.shape[1])
+        if not table[..., SQUARES].any(axis=1).all():
+            return "the ranks' gradients are not averaged after each micro-batch"
+        return TermSums(len(self._terms), table[..., SUM].sum(axis=0), table[..., SQUARES].sum(axis=0))
