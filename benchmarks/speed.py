@@ -1,6 +1,6 @@
 """All speed and memory figures, ours beside the peers': python -m benchmarks.speed [PART ...]
 
-The parts are steps, training, memory, logs and pauses. docs/reference/performance.md holds the figures.
+docs/reference/performance.md names the parts, and holds the figures.
 """
 
 import logging
@@ -12,7 +12,10 @@ import warnings
 
 import torch
 
-from benchmarks import logs, overhead, pauses, steps
+from benchmarks import logs, long_runs, overhead, pauses, steps
+
+ONCE = {"memory": steps.report_memory, "logs": logs.report, "pauses": pauses.report}
+ONCE |= {"million": long_runs.report, "page": long_runs.report_page}
 
 
 def main(parts):
@@ -25,17 +28,14 @@ def main(parts):
         for threads in sorted({1, default}) if part in parts else ():
             torch.set_num_threads(threads)
             report(threads)
-    if "memory" in parts:
-        steps.report_memory()
-    if "logs" in parts:
-        logs.report()
-    if "pauses" in parts:
-        pauses.report()
+    for part, report in ONCE.items():
+        if part in parts:
+            report()
 
 
 if __name__ == "__main__":
     home = os.getcwd()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        main(sys.argv[1:] or ["steps", "training", "memory", "logs", "pauses"])
+        main(sys.argv[1:] or ["steps", "training", *ONCE])
         os.chdir(home)

@@ -94,6 +94,10 @@ def measure(net):
         for label, kernel in (("`fast`", "numba"), ("torch alone", "torch")):
             rivals[f"**Sample, {label}**"] = on_kernel(kernel, step(every_n_steps=1))
             rivals[f"**Guard, {label}**"] = on_kernel(kernel, step(every_n_steps=10**9))
+            rivals[f"**Sample with histograms, {label}**"] = on_kernel(
+                kernel, step(every_n_steps=1, stats="histogram")
+            )
+        rivals["`torch.histc`"] = lambda: [torch.histc(g, 64) for g in gradients]
         rivals["**Other steps, `guard=False`**"] = step(every_n_steps=10**9, guard=False)
         rivals["A call per statistic"] = lambda: call_per_statistic(net)
         times = race(rivals)
@@ -115,6 +119,13 @@ def report(threads):
             3,
             True,
         ),
+        (
+            "With histograms, `fast` / `grad_norm`: at most 4",
+            "**Sample with histograms, `fast`**",
+            "`grad_norm`",
+            4,
+            False,
+        ),
         ("Guard, `fast` / `grad_norm`: at most 1", "**Guard, `fast`**", "`grad_norm`", 1, False),
         ("Guard, torch alone / `grad_norm`: at most 1", "**Guard, torch alone**", "`grad_norm`", 1, False),
     ):
@@ -124,7 +135,7 @@ def report(threads):
     table(f"One step in milliseconds, and ratios, threads: {threads}", ["", *MODELS], rows)
 
 
-def _kilobytes(field):
+def kilobytes(field):
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith(field))
 
@@ -137,10 +148,10 @@ def _peak_growth(kernel, dtype):
         with quietly(), GradientRecorder(net, every_n_steps=2, excel=False) as recorder:
             with open("/proc/self/clear_refs", "w") as peak:
                 peak.write("5")
-            before = _kilobytes("VmRSS")
+            before = kilobytes("VmRSS")
             recorder.step()
             recorder.step()
-            growth = _kilobytes("VmHWM") - before
+            growth = kilobytes("VmHWM") - before
     return growth / 1024
 
 

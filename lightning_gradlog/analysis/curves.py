@@ -45,7 +45,12 @@ class Curve(NamedTuple):
 
     @property
     def scale(self) -> Scale:
-        values = np.concatenate([[level for _, level in self.levels], *(line.values for line in self.lines)])
+        values = np.concatenate(
+            [
+                [level * margin for _, level in self.levels for margin in (0.95, 1.05)],
+                *(line.values for line in self.lines),
+            ]
+        )
         least, most = (float(values.min()), float(values.max())) if values.size else (0, 1)
         if least > 0 and most > _WIDE_RANGE * least:
             low, high = log_range(values, fewest_decades=1)

@@ -35,7 +35,8 @@ class Depth(NamedTuple):
 
     @property
     def labels(self) -> list[str]:
-        return short_labels(self.names, 26 if len(self.names) <= 20 else 16)
+        is_by_layer = self.series[0].look == "first step"
+        return short_labels(self.names, 26 if is_by_layer else 10)
 
 
 def depth_of(table: LayerTable, roles: RoleTable) -> Depth:

@@ -131,7 +131,7 @@ class ShardedTerms(Terms):
 
     @torch.no_grad()
     def after_backward(self) -> None:
-        if self._loop.is_manual or not self._loop.is_in_step() or self._loop.accumulation() == 1:
+        if self._loop.is_manual or self._loop.accumulation() == 1:
             return
         indices, changes = self.selection.indices, list[Tensor | None]()
         gradients = self._inventory.gradients(indices)

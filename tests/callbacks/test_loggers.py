@@ -43,7 +43,7 @@ def test_tensorboard_gets_the_norm_the_histograms_and_the_findings():
 
 
 def test_mlflow_gets_the_norm_the_findings_and_the_workbook(mlflow):
-    train(logger := MLFlowLogger(tracking_uri="file:./mlruns"))
+    train(logger := MLFlowLogger(tracking_uri=Path("mlruns").absolute().as_uri()))
     sent = logger.experiment.get_metric_history(logger.run_id, "gradients/total_norm")
     assert {metric.step: metric.value for metric in sent}[27] == pytest.approx(norms()[27], rel=1e-4)
     [folder] = Path("mlruns").glob(f"*/{logger.run_id}/artifacts/gradients")
@@ -69,7 +69,7 @@ def test_wandb_gets_all_of_it(wandb):
 
 
 def test_the_upload_waits_for_the_users_checkpoint_and_its_failure_costs_one_warning(mlflow):
-    logger, was_saved = MLFlowLogger(tracking_uri="file:./mlruns"), []
+    logger, was_saved = MLFlowLogger(tracking_uri=Path("mlruns").absolute().as_uri()), []
     logger.experiment.log_artifact = lambda *_: was_saved.append(Path("on_exception.ckpt").exists()) or [][0]
     callbacks = monitor(log_to_logger=True, excel=True), OnExceptionCheckpoint("."), At(2, lambda _: 1 / 0)
     with (

@@ -250,7 +250,15 @@ def noise(name, target, sharded=False):
     leave(name, (net.weight.to_local() if sharded else net.weight).flatten().tolist())
 
 
-EVENTS = ("start_batch", "before_backward", "after_backward", "before_step", "after_step", "end_batch")
+EVENTS = (
+    "start_batch",
+    "before_backward",
+    "after_backward",
+    "before_step",
+    "before_apply",
+    "after_step",
+    "end_batch",
+)
 
 
 class Collectives(TorchDispatchMode):
@@ -280,7 +288,7 @@ class Collectives(TorchDispatchMode):
             def run(session, *args, **kwargs):
                 if depth:
                     return method(session, *args, **kwargs)
-                self.step = session._schedule.step - (method.__name__ == "after_step")
+                self.step = session._schedule.step - (method.__name__ in ("before_apply", "after_step"))
                 depth.append(1)
                 with self:
                     result = method(session, *args, **kwargs)

@@ -77,7 +77,7 @@ def test_each_group_has_its_name_its_rate_and_the_size_of_its_updates():
                     np.median(
                         [
                             statistics(reference()[kind][step][f"net.{layer}.{part}"])["rms"]
-                            for step in range(0, 30, 3)
+                            for step in (*range(0, 30, 3), 22)
                         ]
                     )
                     for part in ("weight", "bias")

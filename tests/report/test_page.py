@@ -89,7 +89,7 @@ def test_the_curves_share_one_axis_that_zooms_and_a_layer_has_its_histograms(vis
     find(page, "#layers tbody tr")[0].click()
     drawn = traces(page, "detail")
     assert [trace.get("type") for trace in drawn] == [None, None, None, "heatmap", "heatmap"]
-    assert [sum(column) for column in zip(*drawn[3]["z"], strict=True)] == pytest.approx([1] * 10, abs=1e-3)
+    assert [sum(column) for column in zip(*drawn[3]["z"], strict=True)] == pytest.approx([1] * 11, abs=1e-3)
 
 
 def test_names_stay_text(visit, tmp_path):

@@ -79,7 +79,9 @@ def _table(overview: Overview, table: LayerTable) -> dict[str, Any]:
                 "role": columns[layout.place(layer.name).role],
                 "status": layer.verdict,
                 "median": layer.median,
-                "figures": [figure(value) for value in layer.figures(table.has_updates)],
+                "figures": list(
+                    map(figure, [layer.median, layer.largest, *layer.figures(table.has_updates)[4:]])
+                ),
                 "findings": list(layer.findings),
             }
             for layer in table.layers

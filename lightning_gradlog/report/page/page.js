@@ -6,6 +6,8 @@ const data = JSON.parse(element("data").textContent);
 const MOST_ROWS = 1000;
 const RED = "#c00000";
 const SEVERITY_COLORS = { error: RED, warning: "#ed7d31", note: "#8c8c8c" };
+// Named one by one, since newer versions add a button that uploads the chart.
+const modeBarButtons = [["zoom2d", "pan2d", "resetScale2d", "toImage"]];
 const colorscale = data.palette.map((color, place) => [place / (data.palette.length - 1), `#${color}`]);
 
 // Plotly reads a few HTML tags in its labels.
@@ -26,7 +28,7 @@ function unpack(text, Type) {
 
 function draw(id, traces, layout) {
   const shared = { font: { size: 11 }, margin: { l: 60, r: 10, t: 30, b: 30 }, hoverlabel: { namelength: -1 } };
-  return Plotly.react(id, traces, { ...shared, ...layout }, { displaylogo: false, responsive: true });
+  return Plotly.react(id, traces, { ...shared, ...layout }, { displaylogo: false, responsive: true, modeBarButtons });
 }
 
 const heading = (text) => ({ text: `<b>${literal(text)}</b>`, x: 0, xref: "paper", font: { size: 13 } });
@@ -79,7 +81,7 @@ function curvePanel(curve, place) {
     traces.push({ ...marks(data.findings.map(({ step }) => step), marker, texts), name: "findings" });
   }
   const keys = curve.lines.map(({ label }, number) => `<span style="color:${color(number)}">${literal(label)}</span>`);
-  const axis = unit ? { range: [low, high] } : { type: "log", range: [low, high].map(Math.log10) };
+  const axis = unit ? { range: [low, high] } : { type: "log", range: [low, high].map(Math.log10), dtick: Math.ceil(Math.log10(high / low) / 4) };
   return { title: curve.title, key: keys.length > 1 ? keys.join("  ") : "", traces, axis, levels: curve.levels };
 }
 
@@ -93,8 +95,9 @@ function drawDepth({ depth }) {
       hovertemplate: "%{text}<br>%{y:.2e}",
     };
   });
+  const height = Math.max(460, element("timeline").clientHeight);
   const yaxis = { type: "log", exponentformat: "e", range: [depth.low - 0.2, depth.high + 0.2] };
-  return draw("depth", traces, { title: heading(depth.title), height: 460, xaxis: labelled(depth.labels, 32), yaxis });
+  return draw("depth", traces, { title: heading(depth.title), height, xaxis: labelled(depth.labels, 32), yaxis });
 }
 
 // A row for each role and a column for each block, of the layers that pass the filter.
@@ -111,7 +114,7 @@ function drawBlocks(table, layers) {
   const trace = {
     type: "heatmap", colorscale, zmin, zmax, hoverinfo: "text", hoverongaps: false, xgap: 1, ygap: 1,
     z: each(({ median }) => (median > 0 ? Math.log10(median) : zmin)),
-    text: each((layer, count) => `${literal(layer.name)}${count > 1 ? `, the middle one of ${count}` : ""}<br>${layer.figures[1]}, ${layer.status}`),
+    text: each((layer, count) => `${literal(layer.name)}${count > 1 ? `, the middle one of ${count}` : ""}<br>${layer.figures[0]}, ${layer.status}`),
     customdata: each((layer) => layer.name),
     colorbar: { thickness: 10, tickvals, ticktext: tickvals.map((decade) => `1e${decade}`) },
   };
@@ -130,8 +133,8 @@ function tableRow(tag, texts) {
 }
 
 function listLayers(table, layers) {
-  const titles = ["Status", "First", "Median", "Last", "Largest", ...(table.hasUpdates ? ["Update", "Update / weight"] : [])];
-  element("layers").tHead.replaceChildren(tableRow("th", [table.prefix ? `${table.prefix}…` : "Layer", ...titles, "Finding"]));
+  const titles = ["Layer", "Status", "Median", "Largest", ...(table.hasUpdates ? ["Update", "Update / weight"] : [])];
+  element("layers").tHead.replaceChildren(tableRow("th", [...titles, "Finding"]));
   const rows = layers.slice(0, MOST_ROWS).map(({ name, status, figures, findings }) => {
     const row = tableRow("td", [name.slice(table.prefix.length), status, ...figures, findings.join(", ")]);
     row.classList.toggle("troubled", status !== "ok");
@@ -139,13 +142,14 @@ function listLayers(table, layers) {
   });
   element("layers").tBodies[0].replaceChildren(...rows);
   const listed = layers.length > MOST_ROWS ? `. The table lists the first ${MOST_ROWS}` : "";
-  element("count").textContent = `${layers.length} of ${table.layers.length} layers${listed}`;
+  element("count").textContent = `${layers.length} of ${table.layers.length} layers${table.prefix && ` within ${table.prefix.slice(0, -1)}`}${listed}`;
 }
 
 function historyPanel({ title, isLog, names, steps, values }, name) {
   const start = names.indexOf(name) * steps.length;
   const traces = values.map((packed, place) => ({
-    x: steps, y: unpack(packed, Float32Array).slice(start, start + steps.length), name: "", connectgaps: true,
+    x: steps, name: "", connectgaps: true,
+    y: unpack(packed, Float32Array).slice(start, start + steps.length).map((y) => (isLog && y === 0 ? NaN : y)),
     mode: steps.length > 30 ? "lines" : "lines+markers", fill: place ? "tonexty" : "none",
     line: { color: `#${data.colors[0]}`, width: 1.5 },
   }));
@@ -172,7 +176,7 @@ function choose(name) {
     ...data.histories.filter(({ names }) => names.includes(name)).map((history) => historyPanel(history, name)),
     ...data.histograms.filter((histogram) => histogram.name === name).map(histogramPanel),
   ];
-  return drawStack("detail", panels, panels.length > 2 ? 140 : 240);
+  return drawStack("detail", panels, panels.length > 2 ? 160 : 240);
 }
 
 function refresh() {

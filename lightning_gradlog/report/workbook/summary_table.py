@@ -52,6 +52,7 @@ def role_rows(table: RoleTable, with_updates: bool) -> list[list[Cell]]:
 def group_rows(groups: Sequence[GroupSummary], with_updates: bool) -> list[list[Cell]]:
     titles = [
         "Tensors",
+        "Elements",
         "Largest lr",
         "Last lr",
         "Grad RMS",
@@ -61,8 +62,10 @@ def group_rows(groups: Sequence[GroupSummary], with_updates: bool) -> list[list[
         [("Optimizer group", styles.HEADER), *((title, styles.NUMBER_HEADER) for title in titles)]
     ]
     for label, group in zip(group_labels(groups), groups, strict=True):
-        figures = map(styles.number_cell, group.figures[: len(titles) - 1])
-        rows.append([(label, styles.TEXT), (group.tensors, styles.COUNT), *figures])
+        figures = map(styles.number_cell, group.figures[: len(titles) - 2])
+        rows.append(
+            [(label, styles.TEXT), (group.tensors, styles.COUNT), (group.numel, styles.COUNT), *figures]
+        )
     return rows
 
 

@@ -12,6 +12,14 @@ from openpyxl.cell import WriteOnlyCell
 from openpyxl.styles import Alignment, Border, Font, PatternFill, Side
 from openpyxl.utils import get_column_letter
 from openpyxl.worksheet.page import PageMargins
+from openpyxl.xml.constants import (
+    ARC_CONTENT_TYPES,
+    ARC_SHARED_STRINGS,
+    ARC_STYLE,
+    ARC_WORKBOOK_RELS,
+    REL_NS,
+    SHARED_STRINGS,
+)
 
 from .charts import native_chart
 from .rows import RowWriter
@@ -19,6 +27,10 @@ from .sheet import Sheet, Style, address
 
 _LONGEST_NAME = 31
 _MOST_BYTES_PER_CELL = 64
+_DECLARING_STRINGS = {
+    ARC_CONTENT_TYPES: f'<Override PartName="/{ARC_SHARED_STRINGS}" ContentType="{SHARED_STRINGS}"/>',
+    ARC_WORKBOOK_RELS: f'<Relationship Id="strings" Type="{REL_NS}/sharedStrings" Target="sharedStrings.xml"/>',
+}
 _NO_ROWS = re.compile(r"<sheetData\s*/>|<sheetData></sheetData>")
 
 
@@ -38,8 +50,9 @@ def write_book(
         for path in source.namelist():
             if path in by_path:
                 _fill(archive, path, source.read(path).decode(), by_path[path], writer)
-            else:
-                archive.writestr(path, source.read(path))
+            elif path != ARC_SHARED_STRINGS:
+                archive.writestr(path, _completed(path, source.read(path)))
+        archive.writestr(ARC_SHARED_STRINGS, writer.shared_strings())
 
 
 def legal_name(wanted: str, taken: Iterable[str]) -> str:
@@ -84,6 +97,21 @@ def _registered(style: Style, page: Any) -> int:
     if style.rule:
         cell.border = Border(bottom=Side("thin", f"FF{style.rule}"))
     return int(cell.style_id)
+
+
+def _completed(path: str, xml: bytes) -> bytes:
+    """openpyxl may know of no shared strings, and lists a font's properties in an order that audits refuse."""
+    if path == ARC_STYLE:
+        return re.sub(rb"(?<=<font>).*?(?=</font>)", lambda font: _in_standard_order(font[0]), xml)
+    if path in _DECLARING_STRINGS and b"sharedStrings" not in xml:
+        head, _, closing = xml.rpartition(b"</")
+        return head + _DECLARING_STRINGS[path].encode() + b"</" + closing
+    return xml
+
+
+def _in_standard_order(properties: bytes) -> bytes:
+    found = {match[1]: match[0] for match in re.finditer(rb"<(\w+)[^>]*/>", properties)}
+    return b"".join(found.get(tag, b"") for tag in (b"b", b"sz", b"color", b"name", b"family", b"scheme"))
 
 
 def _fill(archive: ZipFile, path: str, empty: str, sheet: Sheet, writer: RowWriter) -> None:

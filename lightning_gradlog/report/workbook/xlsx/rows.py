@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from xml.sax.saxutils import escape
 
 import numpy as np
+from openpyxl.xml.constants import SHEET_MAIN_NS
 
 from .sheet import BLANK, Cell, NumberRows, Sheet, Style
 
 _CELLS_AT_ONCE = 1 << 16
 _LONGEST_TEXT = 32_767
-# What XML cannot hold or would change, and what Excel would take for its code of such a character.
-_NEEDS_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
-_LIKE_A_CODE = re.compile(r"(?<=_)(?=x[0-9A-Fa-f]{4})")
+# What XML cannot hold or would change, and an underscore that would be taken for the start of such a code.
+_NEEDS_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4})")
 
 
 class RowWriter:
@@ -21,6 +21,12 @@ class RowWriter:
 
     def __init__(self, styles: Mapping[Style, int], progress: Callable[[int], object] | None) -> None:
         self._styles, self._progress = styles, progress
+        self._texts: dict[str, int] = {}
+
+    def shared_strings(self) -> str:
+        """The texts that the rows so far refer to."""
+        texts = "".join(f'<si><t xml:space="preserve">{_escaped(text)}</t></si>' for text in self._texts)
+        return f'<sst xmlns="{SHEET_MAIN_NS}">{texts}</sst>'
 
     def pieces(self, sheet: Sheet) -> Iterator[str]:
         for row, cells in enumerate(sheet.rows):
@@ -38,7 +44,7 @@ class RowWriter:
         if value is None:
             return f"{start}/>"
         if isinstance(value, str):
-            return f'{start} t="inlineStr"><is>{_text(value)}</is></c>'
+            return f'{start} t="s"><v>{self._texts.setdefault(value, len(self._texts))}</v></c>'
         if isinstance(value, bool):
             return f'{start} t="b"><v>{value:d}</v></c>'
         if not math.isfinite(value):
@@ -73,14 +79,6 @@ class RowWriter:
         )
 
 
-def _text(text: str) -> str:
-    """In a form that every reader gives back unchanged. What looks like a code is cut into two runs."""
-    parts = [
-        f'<t xml:space="preserve">{_NEEDS_CODE.sub(_code, escape(part))}</t>'
-        for part in _LIKE_A_CODE.split(text[:_LONGEST_TEXT])
-    ]
-    return parts[0] if len(parts) == 1 else "".join(f"<r>{part}</r>" for part in parts)
-
-
-def _code(match: re.Match[str]) -> str:
-    return f"_x{ord(match[0]):04X}_"
+def _escaped(text: str) -> str:
+    """In a form that a spreadsheet reads back unchanged."""
+    return _NEEDS_CODE.sub(lambda match: f"_x{ord(match[0]):04X}_", escape(text[:_LONGEST_TEXT]))
