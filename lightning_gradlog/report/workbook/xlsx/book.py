@@ -29,7 +29,7 @@ _LONGEST_NAME = 31
 _MOST_BYTES_PER_CELL = 64
 _DECLARING_STRINGS = {
     ARC_CONTENT_TYPES: f'<Override PartName="/{ARC_SHARED_STRINGS}" ContentType="{SHARED_STRINGS}"/>',
-    ARC_WORKBOOK_RELS: f'<Relationship Id="strings" Type="{REL_NS}/sharedStrings" Target="sharedStrings.xml"/>',
+    ARC_WORKBOOK_RELS: f'<Relationship Id="sst" Type="{REL_NS}/sharedStrings" Target="sharedStrings.xml"/>',
 }
 _NO_ROWS = re.compile(r"<sheetData\s*/>|<sheetData></sheetData>")
 
@@ -100,7 +100,7 @@ def _registered(style: Style, page: Any) -> int:
 
 
 def _completed(path: str, xml: bytes) -> bytes:
-    """openpyxl may know of no shared strings, and lists a font's properties in an order that audits refuse."""
+    """openpyxl may declare no shared strings, and orders a font's properties in a way that audits refuse."""
     if path == ARC_STYLE:
         return re.sub(rb"(?<=<font>).*?(?=</font>)", lambda font: _in_standard_order(font[0]), xml)
     if path in _DECLARING_STRINGS and b"sharedStrings" not in xml:
