@@ -99,21 +99,21 @@ def _check_export_options(options: argparse.Namespace, suffix: str) -> None:
 
 def _runs(options: argparse.Namespace) -> int:
     from .report import export, runs as report
-    from .runs import run_table
+    from .runs import as_frame, run_records
     from .storage import files
     from .storage.contents import LogContents
 
     with _reading(options.path):
-        runs = run_table(folder := files.normalize(options.path), options.ignore)
+        runs = run_records(folder := files.normalize(options.path), options.ignore)
     if options.output:
         export.refuse_to_overwrite_a_log(LogContents(), files.normalize(options.output))
         with _writing(options.output):
-            export.export_frame(runs, files.normalize(options.output), "Runs")
+            export.export_frame(as_frame(runs), files.normalize(options.output), "Runs")
     else:
         say(report.as_json(runs) if options.json else report.as_text(runs, folder))
-    if options.check and (unjudged := int(runs["verdict"].isin(["not checked", "no verdict"]).sum())):
+    if options.check and (unjudged := sum(run["verdict"] in ("not checked", "no verdict") for run in runs)):
         warn(f"{unjudged:,} of these runs ended early or record no checks, so --check cannot vouch for them.")
-    return _FOUND if options.check and (runs["errors"] + runs["warnings"]).any() else 0
+    return _FOUND if options.check and any(run["errors"] or run["warnings"] for run in runs) else 0
 
 
 def _plot(options: argparse.Namespace) -> None:

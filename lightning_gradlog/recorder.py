@@ -145,7 +145,7 @@ class GradientRecorder(FrontEnd):
         self._step(numbers, int(epoch))
 
     def discard(self) -> None:
-        """Forget the inputs, outputs and watched tensors since the last `step`.
+        """Forget the inputs, outputs, watched tensors and watched losses since the last `step`.
 
         Call it after running the model for something other than its own next step: a batch that you
         skip, or a GAN's generator phase, which runs the discriminator too.

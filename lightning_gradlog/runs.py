@@ -1,7 +1,7 @@
 """`list_runs`: many logs side by side."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any
@@ -35,21 +35,26 @@ def list_runs(path: "str | os.PathLike[str]") -> pd.DataFrame:
         >>> runs = list_runs("lightning_logs")
         >>> best = read(runs.sort_values("last_loss")["path"].iloc[0])
     """
-    return run_table(files.normalize(path), ())
+    return as_frame(run_records(files.normalize(path), ()))
 
 
-def run_table(path: str, ignore: Sequence[str]) -> pd.DataFrame:
+def run_records(path: str, ignore: Sequence[str]) -> list[dict[str, Any]]:
+    """Unlike a frame, these tell a loss of NaN from none."""
     logs = {each: _without_rows(each) for each in logs_under(path)}
     rules = {rule.id for rule in RULES} | {f.rule for log in logs.values() for f in log.metadata.findings}
     accepted = parse_ignore(ignore, rules, "--ignore")
-    records = [
-        {"path": each} | _record(replace(log, metadata=ignoring(log.metadata, accepted)))
-        for each, log in logs.items()
+    differences = _differences([log.metadata.hyperparameters for log in logs.values()])
+    return [
+        dict.fromkeys(COLUMNS)
+        | {"path": each}
+        | _record(replace(log, metadata=ignoring(log.metadata, accepted)))
+        | {key: values[place] for key, values in differences.items()}
+        for place, (each, log) in enumerate(logs.items())
     ]
-    frame = pd.DataFrame(records, columns=list(COLUMNS)).astype(COLUMNS)
-    return pd.concat(
-        [frame, _differences([dict(log.metadata.hyperparameters) for log in logs.values()])], axis=1
-    )
+
+
+def as_frame(records: list[dict[str, Any]]) -> pd.DataFrame:
+    return pd.DataFrame(records).astype(COLUMNS)
 
 
 def _without_rows(path: str) -> LogContents:
@@ -98,12 +103,15 @@ def _record(log: LogContents) -> dict[str, Any]:
     }
 
 
-def _differences(runs: list[dict[str, Any]]) -> pd.DataFrame:
-    """A column is left out if an earlier one has the same values, as `lr` and `optimizer.lr` often do."""
+def _differences(runs: list[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """What the optimizer or the Trainer only repeats, such as the module's `lr`, is left out."""
     columns: dict[str, list[Any]] = {}
     for key in dict.fromkeys(key for run in runs for key in run):
-        values = [run.get(key) for run in runs]
-        is_repeat = key.startswith(("optimizer", "trainer.")) and values in columns.values()
+        values, word = [run.get(key) for run in runs], key.rpartition(".")[2]
+        alike = (name for name in columns if word in name or (word == "lr" and "learning_rate" in name))
+        is_repeat = key.startswith(("optimizer", "trainer.")) and any(
+            columns[name] == values for name in alike
+        )
         if len({repr(run.get(key)) for run in runs if run}) > 1 and not is_repeat:
             columns[f"hparams.{key}" if key in COLUMNS else key] = values
-    return pd.DataFrame(columns, index=range(len(runs)))
+    return columns

@@ -176,12 +176,14 @@ def terms_of(net, windows, loss=mse):
     return found
 
 
-def noise_scales(terms_by_sample, decay=0.95):
+def noise_scales(terms_by_sample, decay=0.9):
     """From the variance of the micro-batches. NaN while the true gradient's estimate is not positive."""
     signal = noise = 0
-    for terms in terms_by_sample:
-        variance = terms.var(axis=0, ddof=1).sum() / len(terms)
-        signal, noise = decay * signal + (terms.mean(axis=0) ** 2).sum() - variance, decay * noise + variance
+    sizes = [(terms**2).sum(axis=1).mean() for terms in terms_by_sample]
+    for terms, size, before in zip(terms_by_sample, sizes, sizes[:1] + sizes, strict=False):
+        variance, weight = terms.var(axis=0, ddof=1).sum() / len(terms), 1 / max(before, size / 4)
+        signal = decay * signal + weight * ((terms.mean(axis=0) ** 2).sum() - variance)
+        noise = decay * noise + weight * variance
         yield noise / signal if signal > 0 else np.nan
 
 

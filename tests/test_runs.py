@@ -99,3 +99,9 @@ def test_logs_that_are_older_remote_bare_or_from_the_future():
     assert list(runs["verdict"]).count("not checked") == 2
     fit(Module(), DATA, monitor(dirpath="memory://sweep/a/b"))
     assert list_runs("memory://sweep")["path"].tolist() == ["memory://sweep/a/b/gradients.csv"]
+
+
+def test_settings_that_differ_in_step_with_another_are_both_shown():
+    for seed in (1, 2):
+        fit(Swept(0.1, "a", state={"seed": seed}), DATA[:1], monitor(), gradient_clip_val=seed)
+    assert list(list_runs("log").columns[10:]) == ["state.seed", "trainer.gradient_clip_val"]

@@ -23,12 +23,13 @@ _CLEAR_COSINE, _FEWEST_SAMPLES = 0.3, 3
 
 def about_roles(table: RoleTable) -> Iterator[Answer]:
     sentences = []
+    has_zeros = {gap.subject for gap in table.gaps if gap.factor == np.inf}
     for subject, below, factor in table.gaps:
         names = ", ".join(below[:6]) + f" and {len(below) - 6} more" * (len(below) > 6)
         verb = "is" if len(below) == 1 else "are"
-        sentences.append(
-            f"In {subject.lower()} RMS, {names} {verb} {_rounded(factor)} times below any other role."
-        )
+        others = "any other role that is not zero" if subject in has_zeros else "any other role"
+        size = "zero or missing" if factor == np.inf else f"{_rounded(factor)} times below {others}"
+        sentences.append(f"In {subject.lower()} RMS, {names} {verb} {size}.")
     if sentences:
         yield "Weakest", " ".join(sentences)
 
@@ -47,6 +48,7 @@ def about_steps(tallies: Sequence[Tally]) -> Iterator[Answer]:
             )
             text = f"{clipped:,} of {steps} ({clipped / max(tally.compared, 1):.0%}) were clipped"
             text += f" to {tally.clip_value:.3g}" if tally.clip_value else ""
+            text += f" since step {tally.compared_since:,}" if tally.compared_since else ""
             if clipped:
                 typical, most = _rounded(tally.factors.quantile(0.5)), _rounded(tally.factors.largest)
                 text += f", typically by a factor of {typical} and at most {most}"
@@ -77,10 +79,13 @@ def about_cosine(curve: Curve) -> Iterator[Answer]:
         yield "Oscillation", f"{_whose(curve, label)}{text} {reading}"
 
 
-def about_noise_scale(curve: Curve) -> Iterator[Answer]:
+def about_noise_scale(curve: Curve, recent_step: int) -> Iterator[Answer]:
+    """A last value from before `recent_step` is out of date."""
     for label, steps, values in curve.lines:
         reading = (
-            "It rests on too few samples to judge."
+            "Later samples gave no value, as when noise hides the true gradient."
+            if steps[-1] < recent_step
+            else "It rests on too few samples to judge."
             if len(values) < _FEWEST_SAMPLES
             else "Noise dominates each step, so a larger batch would pay."
             if values[-1] > 3
@@ -88,7 +93,10 @@ def about_noise_scale(curve: Curve) -> Iterator[Answer]:
             if values[-1] < 1 / 3
             else "The batch is near the size at which a larger one stops paying."
         )
-        text = f"The noise scale is {_rounded(values[-1])} times the batch, as of step {steps[-1]:,}."
+        text = (
+            f"The noise scale is {_rounded(values[-1])} times the batch (a running mean, at step "
+            f"{steps[-1]:,})."
+        )
         yield "Batch size", f"{_whose(curve, label)}{text} {reading}"
 
 

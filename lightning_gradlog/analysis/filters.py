@@ -93,7 +93,9 @@ def why_no_column(stat: str) -> str:
 
 def cosine_rows(log: LogContents, kind: str) -> pd.DataFrame:
     if kind != "grad":
-        raise ValueError(f"Only gradients have a `cosine`, and {kind!r} rows do not. Leave out the kind.")
+        raise ValueError(
+            f"Only gradients have a `cosine`, and {kind!r} rows do not. Ask for the kind 'grad'."
+        )
     if (rows := log.table(COSINES)).empty and "cosine" not in log.metadata.settings.get("stats", ()):
         raise ValueError("This log has no cosines. To record them, add 'cosine' to `stats`.")
     return rows

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..schema import Group
+from ..schema import PARAMETER_KINDS, Group
 from ..storage.contents import LogContents
 from .curves import turns_of
 from .grid import Grid, Wide
@@ -49,7 +49,9 @@ def group_summaries(
     groups = log.metadata.groups or [
         Group(o, g, f"group {g}", f"lr_group{g}" if g else "lr") for o, g in sorted(members)
     ]
-    layers = {layer.name: layer for layer in table.layers} if table and table.grid.kind == "grad" else {}
+    kind = table.grid.kind if table else None
+    layers = {layer.name: layer for layer in table.layers} if table and kind in PARAMETER_KINDS else {}
+    keys = "median" if kind == "grad" else "", "median" if kind == "update" else "update_rms", "update_ratio"
     turns, summaries = turns_of(log, grids), []
     for optimizer, group, name, scalar in groups:
         records, rates = members[optimizer, group], []
@@ -63,9 +65,7 @@ def group_summaries(
             )
             rates = column[~np.isnan(column)].tolist()
         own = [layers[record["name"]] for record in records if record["name"] in layers]
-        figures = (
-            middle(getattr(layer, key) for layer in own) for key in ("median", "update_rms", "update_ratio")
-        )
+        figures = (middle(getattr(layer, key, None) for layer in own) for key in keys)
         numel, last = sum(record["numel"] for record in records), rates[-1] if rates else None
         summaries.append(
             GroupSummary(

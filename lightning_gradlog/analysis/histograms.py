@@ -124,7 +124,13 @@ def magnitudes_of(log: LogContents, kind: str) -> Magnitudes:
 def _rows(log: LogContents, kind: str) -> pd.DataFrame:
     rows = log.table(HISTOGRAMS)
     if rows.empty:
-        raise ValueError("This log has no histograms. To record them, add 'histogram' to `stats`.")
+        is_asked = "histogram" in log.metadata.settings.get("stats", ())
+        fix = (
+            "No sample has had a tensor to count."
+            if is_asked
+            else "To record them, add 'histogram' to `stats`."
+        )
+        raise ValueError(f"This log has no histograms. {fix}")
     if kind not in KINDS or not (is_wanted := rows["kind"] == kind).any():
         raise ValueError(why_absent(kind, list(rows["kind"].unique())))
     return rows[is_wanted]

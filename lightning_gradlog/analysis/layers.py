@@ -88,7 +88,7 @@ def layer_tables(log: LogContents, grids: dict[str, Grid]) -> list[LayerTable]:
 def layer_table(log: LogContents, grids: dict[str, Grid], kind: str) -> LayerTable:
     grid, ratios = grids[kind], _update_ratios(log, grids) if kind in PARAMETER_KINDS else {}
     layers = [layer for strip in grid.strips() for layer in _layers(log, strip, ratios)]
-    if kind == "grad" and "update" in grids:
+    if kind in ("grad", "weight") and "update" in grids:
         sizes = median_by_name(strip.wide("rms") for strip in grids["update"].strips())
         layers = [layer._replace(update_rms=sizes.get(layer.name)) for layer in layers]
     return LayerTable(grid, layers, _by_depth(log, kind, layers))

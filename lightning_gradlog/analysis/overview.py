@@ -7,9 +7,9 @@ import pandas as pd
 
 from ..schema import HISTOGRAMS, LOSSES, PARAMETER_KINDS, STATS
 from ..storage.contents import LogContents
-from . import answers
+from . import answers, verdict
 from .blocks import Layout
-from .curves import COSINE, NOISE_SCALE, Curve, curves_of, extra_curves
+from .curves import COSINE, Curve, curves_of, extra_curves
 from .filters import cosine_rows, why_absent, why_no_column
 from .grid import Grid, Wide, cosine_wide, grids_of, scalars_of
 from .groups import GroupSummary, group_summaries
@@ -83,9 +83,14 @@ class Overview:
     def answers(self) -> list[answers.Answer]:
         found = [answer for table in self.tables[:1] for answer in answers.about_roles(self.roles(table))]
         found += answers.about_steps(self.log.metadata.tallies)
-        readers = {COSINE: answers.about_cosine, NOISE_SCALE: answers.about_noise_scale}
+        interval = (self.log.metadata.settings.get("every_n_steps") or 1) * len(self.log.metadata.tallies)
+        recent = max(verdict.sampled_steps(self.grids), default=0) - 2 * interval
         for curve in extra_curves(self.log, self.grids, self.scalars):
-            found += readers[curve.title](curve)
+            found += (
+                answers.about_cosine(curve)
+                if curve.title == COSINE
+                else answers.about_noise_scale(curve, recent)
+            )
         found += answers.about_losses(self.log.table(LOSSES))
         return found + [
             a for each in list(self.magnitudes.values())[:1] for a in answers.about_underflow(each)

@@ -1,7 +1,7 @@
 """The layer table, folded into blocks by roles."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from statistics import median
 from typing import NamedTuple
@@ -105,10 +105,10 @@ def role_table(table: LayerTable, layout: Layout) -> RoleTable:
     ]
     roles.sort(key=lambda role: (not role.is_repeated, not role.is_matrix))
     repeated = [role.summary for role in roles if role.is_repeated]
-    gaps = [
-        *_gap(table.subject, {r.name: r.median for r in repeated}),
-        *_gap("Update", {r.name: r.update_rms for r in repeated}),
-    ]
+    sizes = {
+        role.name: 0 if role.median is None and role.status == "no_grad" else role.median for role in repeated
+    }
+    gaps = [*_gaps(table.subject, sizes), *_gaps("Update", {role.name: role.update_rms for role in repeated})]
     return RoleTable(table.subject, blocks, roles, gaps)
 
 
@@ -160,9 +160,12 @@ def _gravest(layers: Iterable[Layer]) -> str:
     return min((layer.status for layer in layers), key=_GRAVEST_FIRST.index)
 
 
-def _gap(subject: str, by_role: Mapping[str, float | None]) -> list[Gap]:
-    """The widest in the lower half, if it is wide."""
+def _gaps(subject: str, by_role: Mapping[str, float | None]) -> Iterator[Gap]:
+    """The roles that have nothing, and among the others the widest gap in the lower half, if it is wide."""
     sizes = sorted((size, name) for name, size in by_role.items() if size)
+    if sizes and (zeros := [name for name, size in by_role.items() if size == 0]):
+        yield Gap(subject, zeros, np.inf)
     gaps = [(sizes[count][0] / sizes[count - 1][0], count) for count in range(1, len(sizes) // 2 + 1)]
     factor, count = max(gaps, default=(1, 0))
-    return [Gap(subject, [name for _, name in sizes[:count]], factor)] * (factor >= _GAP)
+    if factor >= _GAP:
+        yield Gap(subject, [name for _, name in sizes[:count]], factor)

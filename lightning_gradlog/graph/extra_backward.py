@@ -1,5 +1,6 @@
 """The gradients of some losses, taken on the side so that the training does not notice."""
 
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
@@ -13,32 +14,40 @@ class NoExtraBackward(Exception):
     """The message says what in the model forbids it."""
 
 
-def gradients_of(
-    losses: Sequence[Tensor], weights: Sequence[Tensor], model: nn.Module
-) -> Iterator[Sequence[Tensor | None]]:
-    """For each loss in turn, its gradient for each weight that it reaches."""
-    if any(
-        getattr(m, "static_graph", False)
-        for m in model.modules()
-        if isinstance(m, nn.parallel.DistributedDataParallel)
-    ):
-        raise NoExtraBackward("DDP with static_graph=True counts on one backward in each step")
-    if obstacle := why_backward_only_once(functions_behind([loss.grad_fn for loss in losses])):
-        raise NoExtraBackward(obstacle)
-    for loss in losses:
-        with _leaving_no_trace(model, loss.device):
-            gradients = torch.autograd.grad(loss, weights, retain_graph=True, allow_unused=True)
-        yield gradients
+class ExtraBackward:
+    """Backward passes through one model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._may_retain = model, True
+
+    def gradients(
+        self, losses: Sequence[Tensor], weights: Sequence[Tensor]
+    ) -> Iterator[Sequence[Tensor | None]]:
+        """For each loss in turn, its gradient for each weight that it reaches."""
+        wrappers = (
+            each for each in self._model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)
+        )
+        if any(wrapper.static_graph for wrapper in wrappers):
+            raise NoExtraBackward("DDP with static_graph=True counts on one backward in each step")
+        if obstacle := why_backward_only_once(functions_behind([loss.grad_fn for loss in losses])):
+            raise NoExtraBackward(obstacle)
+        # The graph does not tell who has called `retain_grad`. The search is slow, so it ends if it finds
+        # none.
+        retaining = (
+            [t for t in gc.get_objects() if type(t) is Tensor and t.retains_grad] if self._may_retain else []
+        )
+        self._may_retain = bool(retaining)
+        for loss in losses:
+            with _leaving_no_trace(self._model, retaining, loss.device):
+                gradients = torch.autograd.grad(loss, weights, retain_graph=True, allow_unused=True)
+            yield gradients
 
 
 @contextmanager
-def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
+def _leaving_no_trace(model: nn.Module, retaining: list[Tensor], device: torch.device) -> Iterator[None]:
     """A checkpointed forward runs again, and may draw random numbers or update running statistics."""
-    buffers = [
-        (b, b.detach().clone())
-        for b in model.buffers()
-        if b.layout is torch.strided and not nn.parameter.is_lazy(b)
-    ]
+    plain = (b for b in model.buffers() if b.layout is torch.strided and not nn.parameter.is_lazy(b))
+    buffers, retained = [(b, b.detach().clone()) for b in plain], [tensor.grad for tensor in retaining]
     with ExitStack() as stack:
         devices = [device] if device.type == "cuda" else []
         stack.enter_context(torch.random.fork_rng(devices))
@@ -46,6 +55,8 @@ def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
         try:
             yield
         finally:
+            for tensor, gradient in zip(retaining, retained, strict=True):
+                tensor.grad = gradient
             for buffer, before in buffers:
                 if (
                     buffer.shape == before.shape and 0 not in buffer.stride()

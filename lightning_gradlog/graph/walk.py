@@ -5,9 +5,10 @@ its result (`_input_metadata`) or for what it saved without unpacking it (`_raw_
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from functools import cache
+from math import prod
 from typing import Any
 
 from torch import Tensor, nn
@@ -28,6 +29,17 @@ def functions_behind(roots: list[Any]) -> list[Any]:
             found[function] = None
             waiting += [source for source, _ in function.next_functions]
     return sorted(found, key=lambda function: function._sequence_nr())
+
+
+def scalar_functions(losses: Iterable[Tensor]) -> set[Any]:
+    """The operations on single numbers that lead to these losses, back to where tensors were reduced."""
+    found, waiting = set(), [loss.grad_fn for loss in losses]
+    while waiting:
+        function: Any = waiting.pop()
+        if function is not None and function not in found and prod(operation_of(function).shape or ()) == 1:
+            found.add(function)
+            waiting += [source for source, _ in function.next_functions]
+    return {function for function in found if operation_name(function) != "AccumulateGrad"}
 
 
 def operation_name(function: Any) -> str:

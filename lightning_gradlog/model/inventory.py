@@ -87,6 +87,17 @@ class Inventory:
     def gradients(self, indices: Iterable[int]) -> list[Tensor | None]:
         return [self.tensors[index].grad for index in indices]
 
+    def leaves(self, indices: Sequence[int]) -> dict[Tensor, dict[int, slice | None]]:
+        """The tensors that a backward reaches, each with the parameters that it is or holds a span of."""
+        found: dict[Tensor, dict[int, slice | None]] = {}
+        for index, weight in zip(indices, self.weights(indices), strict=True):
+            if weight is not None and weight.requires_grad:
+                shard = self._flat.get(id(weight))
+                found.setdefault(shard.flat if shard else weight, {})[index] = (
+                    shard.span(weight) if shard else None
+                )
+        return found
+
     def is_cleared(self) -> bool:
         """Whether no parameter has a gradient. Flat shards do not tell."""
         return not self.is_flattened and all(tensor.grad is None for tensor in self.tensors)

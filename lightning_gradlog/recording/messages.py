@@ -25,10 +25,7 @@ class Messages:
         self._warn = warn if is_rank_zero else _ignore
         self._samples = 0
         self._has_reported_silence = False
-        tensors = selection.inventory.tensors
-        frozen = sum(not tensor.requires_grad for tensor in tensors)
-        self._selected = coverage(selection.count(), len(tensors), frozen, "parameter tensor")
-        self._selected += f" and {counted(len(selection.modules), 'module')}" if selection.modules else ""
+        self._selected = _in_words(selection)
 
     def greet(self, every_n_steps: int, paths: str) -> None:
         for sentence in self._idle:
@@ -58,7 +55,7 @@ class Messages:
             accept = f" To accept this, pass ignore={entries[0] if len(entries) == 1 else entries!r}."
             self._warn(f"[{finding.rule}] {finding.message}{'' if finding.rule == 'nonfinite' else accept}")
 
-    def sum_up(self, metadata: Metadata, failed: bool, paths: str) -> None:
+    def sum_up(self, selection: Selection, metadata: Metadata, failed: bool, paths: str) -> None:
         found = dict.fromkeys(
             f.rule + (" (a note)" if f.severity == "note" else "") for f in metadata.findings
         )
@@ -68,7 +65,16 @@ class Messages:
         elif not found and not (self._samples and any(check.ran for check in metadata.checks)):
             verdict = "nothing checked"
         verdict += f" ({len(metadata.ignored)} ignored)" if metadata.ignored else ""
-        self._say(f"gradlog: {counted(self._samples, 'sample')} of {self._selected}, {verdict}. See {paths}")
+        self._say(
+            f"gradlog: {counted(self._samples, 'sample')} of {_in_words(selection)}, {verdict}. See {paths}"
+        )
+
+
+def _in_words(selection: Selection) -> str:
+    tensors = selection.inventory.tensors
+    frozen = sum(not tensor.requires_grad for tensor in tensors)
+    modules = f" and {counted(len(selection.modules), 'module')}" if selection.modules else ""
+    return coverage(selection.count(), len(tensors), frozen, "parameter tensor") + modules
 
 
 def _ignore(_: str) -> None:

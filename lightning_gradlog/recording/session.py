@@ -218,7 +218,7 @@ class Session:
             self.writer.close("failed" if failed else "finished", metadata)
         self.farewell = partial(self.loop.listener.close, self._schedule.step, metadata.findings)
         self._messages.warn_of(self._diagnosis.news(finished=not failed))
-        self._messages.sum_up(metadata, failed, self.writer.paths)
+        self._messages.sum_up(self._measurer.selection, metadata, failed, self.writer.paths)
 
     # Small parts
 

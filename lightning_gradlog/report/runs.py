@@ -5,8 +5,6 @@ import math
 import os
 from typing import Any
 
-import pandas as pd
-
 from ..notices import counted
 from .text import columns, spelled
 
@@ -14,33 +12,28 @@ _TITLES = {"last_loss": "last loss", "typical_norm": "typical norm", "clipped_sh
 _LONGEST_VALUE, _MOST_DIFFERENCES = 24, 6
 
 
-def as_text(runs: pd.DataFrame, folder: str) -> str:
-    differences = list(runs.columns[runs.columns.get_loc("started") + 1 :])  # type: ignore[operator]
+def as_text(runs: list[dict[str, Any]], folder: str) -> str:
+    keys = list(runs[0])
+    differences = keys[keys.index("started") + 1 :]
     shown = ["state", "steps", "last_loss", "typical_norm", "clipped_share", *differences[:_MOST_DIFFERENCES]]
     rows = [["run", *(_TITLES.get(name, name) for name in shown), "verdict"]]
-    for label, run in zip(_labels(list(runs["path"]), folder), _records(runs), strict=True):
+    for label, run in zip(_labels([run["path"] for run in runs], folder), map(_spelled, runs), strict=True):
         rows.append([label, *(_cell(name, run[name]) for name in shown), run["verdict"]])
-    troubled = int((runs["errors"] + runs["warnings"] > 0).sum())
+    troubled = sum(bool(run["errors"] or run["warnings"]) for run in runs)
     lines = [f"{counted(len(runs), 'run')}, {troubled:,} with a warning or an error."]
-    if rest := differences[_MOST_DIFFERENCES:]:
+    if differences[_MOST_DIFFERENCES:]:
         lines.append(
-            f"{counted(len(rest), 'more hyper-parameter')} differ. For all, add --json or -o runs.xlsx."
+            f"For all {len(differences):,} hyper-parameters that differ, add --json or -o runs.xlsx."
         )
     return columns(rows, "<<" + ">" * (len(shown) - 1) + "<") + "\n\n" + " ".join(lines)
 
 
-def as_json(runs: pd.DataFrame) -> str:
-    return json.dumps(_records(runs), indent=2, allow_nan=False)
+def as_json(runs: list[dict[str, Any]]) -> str:
+    return json.dumps(list(map(_spelled, runs)), indent=2, allow_nan=False)
 
 
-def _records(runs: pd.DataFrame) -> list[dict[Any, Any]]:
-    """A gap is None. The loss of a run with NaN gradients is `NaN`, and no gap."""
-    records = runs.astype(object).where(runs.notna(), None).to_dict("records")
-    for record in records:
-        if record["last_loss"] is None and "nonfinite" in record["verdict"].split(", "):
-            record["last_loss"] = math.nan
-        record |= {k: spelled(v) for k, v in record.items() if isinstance(v, float) and not math.isfinite(v)}
-    return records
+def _spelled(run: dict[str, Any]) -> dict[str, Any]:
+    return run | {k: spelled(v) for k, v in run.items() if isinstance(v, float) and not math.isfinite(v)}
 
 
 def _labels(paths: list[str], folder: str) -> list[str]:

@@ -19,9 +19,7 @@ from ..step.step import Step
 from ..step.terms import HookedTerms, ShardedTerms, Terms, TermSums
 from ..tensors.moments import SQUARES, SUM
 
-_DECAY = 0.95
-# A lone sample whose terms have this many times the squared norm of the last is a bad batch, and is left out.
-_OUTLIER = 25
+_DECAY = 0.9
 _ONE_TERM = (
     "it compares micro-batches or ranks, and each step has one of each. Accumulate over smaller batches"
 )
@@ -37,13 +35,17 @@ class _Means(NamedTuple):
     step: int = -1
     signal: float = 0.0
     noise: float = 0.0
-    size: float = math.inf
+    size: float = 0.0
 
     def after(self, step: int, n: int, total: float, squares: float) -> "_Means":
-        if n * squares > _OUTLIER * self.size:
-            return self._replace(step=step, size=n * squares)
-        signal, noise = n * (total - squares) / (n - 1), max(n * squares - total, 0) / (n - 1)
-        return _Means(step, _DECAY * self.signal + signal, _DECAY * self.noise + noise, n * squares)
+        """A sample counts relative to the size of the one before, and a far larger one relative to its own.
+
+        Otherwise the large gradients of the first steps, or one bad batch, would outweigh all that follows.
+        """
+        size = n * squares
+        unit = (n - 1) * max(self.size or size, size / 4)
+        signal, noise = n * (total - squares) / unit, max(size - total, 0) / unit
+        return _Means(step, _DECAY * self.signal + signal, _DECAY * self.noise + noise, size)
 
 
 class NoiseScale(Signal):
@@ -66,9 +68,9 @@ class NoiseScale(Signal):
     def before_forward(self, selection: Selection, may_be_due: bool) -> None:
         if may_be_due and not (self._terms and self._terms.selection is selection):
             self.end_batch()
-            self._terms = (ShardedTerms if selection.inventory.is_wrapped_by_fsdp else HookedTerms)(
-                selection, self.loop
-            )
+            inventory = selection.inventory
+            has_dtensors = inventory.is_sharded and not inventory.is_flattened
+            self._terms = (ShardedTerms if has_dtensors else HookedTerms)(selection, self.loop)
         if self._terms:
             self._terms.start_batch()
 

@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 from itertools import combinations
 from numbers import Real
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..graph.extra_backward import NoExtraBackward, gradients_of
+from ..graph.extra_backward import ExtraBackward, NoExtraBackward
+from ..graph.walk import scalar_functions
 from ..model.selection import Selection
 from ..notices import warn
 from ..options import Options
@@ -26,6 +28,7 @@ from ..tensors.scaling import loss_scale
 Gradients = dict[str, dict[int, Tensor]]
 
 _listening: list["RivalLosses"] = []
+_compiled = {"call": False}
 
 
 def watch_losses(**terms: Tensor | float) -> None:
@@ -43,7 +46,9 @@ def watch_losses(**terms: Tensor | float) -> None:
             raise TypeError(
                 f"`watch_losses` takes single numbers, and {name!r} {what}. Reduce it with .mean()."
             )
-    if _listening:
+    if torch.compiler.is_compiling():  # Leaving the graph could change the training, or end it.
+        _compiled["call"] = True
+    elif _listening:
         _tell(terms)
 
 
@@ -60,6 +65,8 @@ class RivalLosses(Signal):
 
     def __init__(self, options: Options, loop: Loop) -> None:
         super().__init__(options, loop)
+        self._extra = ExtraBackward(loop.model)
+        self._waiting: list[tuple[set[Any], Gradients]] = []  # Calls whose loss has had no backward yet.
         self._gradients: Gradients = defaultdict(dict)
         self._obstacle: str | None = None
         self._was_called = self._has_logged = self._has_given_up = False
@@ -68,8 +75,9 @@ class RivalLosses(Signal):
         self._gradients = defaultdict(dict)
 
     def before_forward(self, selection: Selection, may_be_due: bool) -> None:
-        self.end_batch()
-        self._selection = selection
+        self._selection, _compiled["call"] = selection, False
+        if self in _listening:
+            _listening.remove(self)
         if may_be_due and not self._obstacle:
             _listening.append(self)
 
@@ -78,16 +86,36 @@ class RivalLosses(Signal):
         if not (torch.is_grad_enabled() and self.loop.is_in_step()):
             return
         self._was_called = True
+        losses = {
+            name: term for name, term in terms.items() if isinstance(term, Tensor) and term.requires_grad
+        }
         try:
-            self._add({name: t for name, t in terms.items() if isinstance(t, Tensor) and t.requires_grad})
+            found = self._gradients_of(losses)
+            if self.loop.is_plain:  # It reports no backward.
+                self._add(found)
+            else:
+                self._waiting.append(
+                    (scalar_functions(losses.values()) if self.loop.is_manual else set(), found)
+                )
         except Exception as error:
             self._obstacle = (
                 str(error) if isinstance(error, NoExtraBackward) else f"of an error: {error!r:.200}"
             )
-            self.start_window()
             self.end_batch()
 
+    def before_backward(self, loss: Tensor) -> None:
+        """A batch may be skipped, and under manual optimization, this may be another network's loss."""
+        waiting, self._waiting = self._waiting, []
+        behind = scalar_functions([loss]) if waiting and self.loop.is_manual else set()
+        for functions, gradients in waiting:
+            if functions and functions.isdisjoint(behind):
+                self._waiting.append((functions, gradients))
+            else:
+                self._add(gradients)
+
     def before_update(self, step: Step) -> None:
+        if _compiled["call"]:
+            self._obstacle = "it is called in compiled code. Call it outside the compiled function"
         if step.is_due and not self._has_given_up:
             gradients = self._gradients
             if gradients or self._obstacle:
@@ -95,15 +123,19 @@ class RivalLosses(Signal):
             step.when_ready(lambda: self._finish(step, gradients) if "losses" in step.rank_flags else None)
 
     def end_batch(self) -> None:
+        self._waiting = []
         if self in _listening:
             _listening.remove(self)
 
     def why_silent(self, samples: int) -> str | None:
         if self._has_logged or self._has_given_up or not self._was_called:
             return None
-        return "`watch_losses` has logged nothing. It needs two terms that both reach a selected parameter."
+        return (
+            "`watch_losses` has logged nothing. It needs two terms that both reach a selected parameter, "
+            "and then a backward."
+        )
 
-    def _add(self, terms: Mapping[str, Tensor]) -> None:
+    def _gradients_of(self, terms: Mapping[str, Tensor]) -> Gradients:
         inventory = self._selection.inventory
         if inventory.is_wrapped_by_fsdp:
             raise NoExtraBackward("the model is sharded")
@@ -115,16 +147,23 @@ class RivalLosses(Signal):
         scale = loss_scale(self.loop.scaler, self.loop.device)
         factor = (1.0 if scale is None else scale) / (self.loop.accumulation() or 1)
         losses = [term * factor for term in terms.values()] if trainable else []
-        for name, found in zip(
-            terms, gradients_of(losses, list(trainable.values()), self.loop.model), strict=False
-        ):
+        return {
+            name: {
+                index: gradient.to_dense().to(torch.promote_types(gradient.dtype, torch.float32), copy=True)
+                for index, gradient in zip(trainable, found, strict=True)
+                if gradient is not None
+            }
+            for name, found in zip(
+                terms, self._extra.gradients(losses, list(trainable.values())), strict=False
+            )
+        }
+
+    def _add(self, more: Gradients) -> None:
+        for name, gradients in more.items():
             sums = self._gradients[name]
-            for index, gradient in zip(trainable, found, strict=True):
-                if gradient is not None:
-                    dense = gradient.to_dense().to(
-                        torch.promote_types(gradient.dtype, torch.float32), copy=True
-                    )
-                    sums[index] = sums[index].add_(dense) if index in sums else dense
+            sums |= {
+                index: sums[index].add_(own) if index in sums else own for index, own in gradients.items()
+            }
 
     @np.errstate(all="ignore")
     def _finish(self, step: Step, gradients: Gradients) -> None:
@@ -139,7 +178,7 @@ class RivalLosses(Signal):
             gradients = self._over_ranks(step, gradients, [reached for _, reached in everyone])
         divisor, rows = (step.gradients.scale or 1.0) * ranks.size, []
         for a, b in combinations(gradients, 2):
-            if shared := sorted(gradients[a].keys() & gradients[b].keys()):
+            if shared := sorted(gradients[a].keys() & gradients[b].keys() & set(step.part.indices)):
                 left, right = ([gradients[name][index] for index in shared] for name in (a, b))
                 fetch(parts := [measure(left), measure(right), measure_products(left, right)])
                 norm_a, norm_b = (np.sqrt(part.table[:, SQUARES].sum()) for part in parts[:2])

@@ -64,10 +64,10 @@ class Steps(Signal):
         row = first, number, step.optimizer, step.lr, loss, step.selected_norm, total, applied, *flags
         step.rows.append(Records(STEPS, [row]))
         self._tallies += [Tally() for _ in range(step.optimizer + 1 - len(self._tallies))]
+        self._tallies[step.optimizer].set_max_norm(self._max_norm, step.number)
         self._tallies[step.optimizer].add(
             step.number, step_in_words(step.number, batches), loss, total, applied
         )
-        self._tallies[step.optimizer].max_norm = self._max_norm
 
     def metadata(self) -> dict[str, Any]:
         return {"tallies": [Tally.from_json(tally) for tally in self.state()]}

@@ -63,17 +63,14 @@ class HookedTerms(Terms):
     def start_batch(self) -> None:
         self.end_batch()
         self._batch += 1
-        for index, weight in zip(
-            self.selection.indices, self._inventory.weights(self.selection.indices), strict=True
-        ):
-            if weight is not None and weight.requires_grad:
+        try:
+            for leaf, spans in self._inventory.leaves(self.selection.indices).items():
                 offer, take = (
-                    unserializable_hook(hooks.untraced(partial(f, index))) for f in (self._offer, self._take)
+                    unserializable_hook(hooks.untraced(partial(f, spans))) for f in (self._offer, self._take)
                 )
-                self._handles += [
-                    weight.register_hook(offer),
-                    weight.register_post_accumulate_grad_hook(take),
-                ]
+                self._handles += [leaf.register_hook(offer), leaf.register_post_accumulate_grad_hook(take)]
+        except AttributeError:  # A private name of FSDP has moved.
+            self._has_failed = True
 
     def end_batch(self) -> None:
         while self._handles:
@@ -106,23 +103,25 @@ class HookedTerms(Terms):
             )
         return TermSums(round(table[-1, 0]), table[:-1, 0] / ranks.size, table[:-1, 1] / ranks.size**2)
 
-    def _offer(self, index: int, gradient: Tensor | None) -> None:
+    def _offer(self, spans: dict[int, slice | None], gradient: Tensor | None) -> None:
         """`torch.autograd.grad` gets here too, and only a true backward goes on to `_take`."""
-        self._offered.pop(index, None)
         try:
-            if gradient is not None and self._loop.is_in_step():
-                with hooks.hidden_from_autograd():
-                    self._offered[index] = measure([gradient])
+            for index, span in spans.items():
+                self._offered.pop(index, None)
+                if gradient is not None and self._loop.is_in_step():
+                    with hooks.hidden_from_autograd():
+                        self._offered[index] = measure([gradient[span] if span else gradient])
         except Exception:  # This runs within the user's backward.
             self._has_failed = True
 
-    def _take(self, index: int, _: Tensor) -> None:
-        if measurement := self._offered.pop(index, None):
-            self._terms.append((index, self._batch, measurement))
+    def _take(self, spans: dict[int, slice | None], _: Tensor) -> None:
+        self._terms += [
+            (index, self._batch, self._offered.pop(index)) for index in spans if index in self._offered
+        ]
 
 
 class ShardedTerms(Terms):
-    """A sharded model averages over ranks in each backward. A term is how much that changes the shards."""
+    """DTensors are averaged over ranks in each backward. A term is how much that changes the shards."""
 
     def __init__(self, selection: Selection, loop: Loop) -> None:
         super().__init__(selection, loop)
@@ -153,7 +152,10 @@ class ShardedTerms(Terms):
 
     def sums(self, part: OptimizerPart) -> TermSums | str:
         if len(self._terms) < 2:
-            return "for a sharded model, it needs a Trainer with accumulate_grad_batches of 2 or more"
+            return (
+                "with FSDP2 or tensor parallelism, it needs a Trainer with accumulate_grad_batches of 2 or "
+                "more"
+            )
         joined = Measurement(0)
         joined.table = np.concatenate([term.table[part.rows] for term in self._terms])
         joined.shards = [term.shards[row] for term in self._terms if term.shards for row in part.rows]

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-_BINS_PER_OCTAVE = 16
+_BINS_PER_OCTAVE, _BIN_OF_ZERO = 16, -(10**6)
 # Norms that differ by less than this share are the same, but for rounding.
 _ROUNDING = 1e-3
 
 
 @dataclass
 class Sketch:
-    """Any number of positive values in little room. A quantile is right to within 4%.
+    """Any number of sizes in little room. A quantile is right to within 4%.
 
     Attributes:
         bins: For each narrow range of values, how many there were, and their mean.
@@ -28,8 +28,8 @@ class Sketch:
         return sum(count for count, _ in self.bins.values())
 
     def add(self, value: float) -> None:
-        if 0 < value < math.inf:
-            place = math.floor(math.log2(value) * _BINS_PER_OCTAVE)
+        if 0 <= value < math.inf:
+            place = math.floor(math.log2(value) * _BINS_PER_OCTAVE) if value else _BIN_OF_ZERO
             count, mean = self.bins.get(place, (0, 0.0))
             self.bins[place] = count + 1, mean + (value - mean) / (count + 1)
             self.largest = max(self.largest, value)
@@ -54,7 +54,8 @@ class Tally:
     """One optimizer's steps so far.
 
     Attributes:
-        compared: The steps whose total norm is known both before and after clipping.
+        compared: The steps whose total norm is known both before and after clipping, from `compared_since`
+            on.
         norms: The total norms before clipping.
         factors: By how much clipping has shrunk each step that it acted on.
         lowest_applied, highest_applied: Of the norms that those steps were left with.
@@ -66,6 +67,7 @@ class Tally:
     last_step: int = -1
     last_loss: float | None = None
     compared: int = 0
+    compared_since: int = 0
     norms: Sketch = field(default_factory=Sketch)
     factors: Sketch = field(default_factory=Sketch)
     lowest_applied: float | None = None
@@ -80,6 +82,13 @@ class Tally:
         is_constant = low and high and self.factors.count > 1 and high < 1.01 * low
         return self.max_norm or (high if is_constant else None)
 
+    def set_max_norm(self, max_norm: float | None, step: int) -> None:
+        """A resume with another clip value starts the count of clipped steps anew."""
+        if max_norm is not None and max_norm != self.max_norm and self.compared:
+            self.compared, self.compared_since, self.factors = 0, step, Sketch()
+            self.lowest_applied = self.highest_applied = None
+        self.max_norm = max_norm
+
     def add(
         self, step: int, when: str, loss: float | None, total: float | None, applied: float | None
     ) -> None:
@@ -89,7 +98,7 @@ class Tally:
         self.last_loss = self.last_loss if loss is None else loss
         if total is None or not math.isfinite(total):
             return
-        self.peak = when if total > self.norms.largest else self.peak
+        self.peak = when if total > self.norms.largest or not self.peak else self.peak
         self.norms.add(total)
         self.compared += applied is not None
         if applied and applied < total * (1 - _ROUNDING):
@@ -108,7 +117,9 @@ class Tally:
 
     @classmethod
     def from_json(cls, content: Mapping[str, Any]) -> "Tally":
-        values: dict[str, Any] = {key: int(content[key]) for key in ("steps", "last_step", "compared")}
+        values: dict[str, Any] = {
+            key: int(content[key]) for key in ("steps", "last_step", "compared", "compared_since")
+        }
         values |= {key: Sketch.from_json(content[key]) for key in ("norms", "factors")}
         floats = "last_loss", "lowest_applied", "highest_applied", "max_norm"
         values |= {key: float(content[key]) for key in floats if content[key] is not None}

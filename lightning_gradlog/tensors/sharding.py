@@ -3,6 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
@@ -22,6 +23,14 @@ class FlatShard(NamedTuple):
 
     shape: torch.Size
     spread: Spread
+    flat: Any
+
+    def span(self, parameter: Tensor) -> slice:
+        """Where the parameter lies in the whole flat one."""
+        sizes, is_padding = self.flat._numels_with_padding, self.flat._is_padding_mask
+        starts = [start for start, pad in zip(accumulate([0, *sizes]), is_padding, strict=False) if not pad]
+        start = next(start for start, own in zip(starts, self.flat._params, strict=True) if own is parameter)
+        return slice(start, start + self.shape.numel())
 
 
 def _loaded(module: str, name: str) -> Any:
@@ -147,7 +156,7 @@ def flat_shards(model: nn.Module) -> dict[int, FlatShard]:
             Spread() if wrapper.sharding_strategy.name == "NO_SHARD" else Spread(group.size(), group.rank())
         )
         found |= {
-            id(p): FlatShard(shape, spread) for p, shape in zip(flat._params, flat._shapes, strict=True)
+            id(p): FlatShard(shape, spread, flat) for p, shape in zip(flat._params, flat._shapes, strict=True)
         }
     return found
 

@@ -137,9 +137,10 @@ def test_the_steps_and_the_extra_statistics_equal_those_of_a_single_process(resu
     if name == "plain_fsdp2":
         assert "noise_scale" not in run.scalars
         return
-    # Under DDP, each rank's share of a micro-batch is a term of its own.
-    split = [[share(batch, rank, 2) for batch in window for rank in (0, 1)] for window in WINDOWS]
-    parts = reference.terms_of(Net().double(), split if "ddp" in name else WINDOWS)
+    # Except with DTensors, each rank's share of a micro-batch is a term of its own.
+    ranks = 4 if name in ON_FOUR else 2
+    split = [[share(batch, rank, ranks) for batch in window for rank in range(ranks)] for window in WINDOWS]
+    parts = reference.terms_of(Net().double(), split if "ddp" in name or "fsdp_" in name else WINDOWS)
     assert run.scalars["noise_scale"].tolist() == pytest.approx(
         list(reference.noise_scales(parts[::2])), rel=1e-3
     )

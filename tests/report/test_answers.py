@@ -20,7 +20,7 @@ from tests.reference import in_windows, mse, plain_loop, statistics
 from tests.report.books import book_of, charts, points, values, words
 from tests.report.logs import rows, write_log
 from tests.report.tuning import CLIP, DATA, STATS, tuned_run, two_groups
-from tests.training import Gan, batches, fit, mlp, monitor
+from tests.training import At, Gan, Module, batches, fit, mlp, monitor
 
 
 @cache
@@ -153,3 +153,24 @@ def test_a_sketch_gives_quantiles_to_within_four_percent():
     shares = [0.1, 0.5, 0.9]
     assert list(map(sketch.quantile, shares)) == pytest.approx(np.quantile(numbers, shares), rel=0.04)
     assert len(sketch.bins) < 600
+
+
+def test_a_resume_with_another_clip_value_counts_anew():
+    fit(
+        Module(),
+        DATA[:8],
+        monitor(),
+        At(4, lambda trainer: trainer.save_checkpoint("a.ckpt")),
+        gradient_clip_val=0.01,
+    )
+    run = fit(Module(), DATA[:8], monitor(), ckpt_path="a.ckpt", gradient_clip_val=100)
+    assert dict(Overview(run._contents).answers)["Clipping"].startswith(
+        "0 of 4 measured steps (0%) were clipped to 100 since step 4"
+    )
+
+
+def test_norms_of_zero_count_and_updates_are_given_without_gradients():
+    module = Module(loss=lambda net, batch: mse(net, batch) * torch.equal(batch[0], DATA[0][0]))
+    run = fit(module, DATA[:5], monitor(track=("weight", "update")))
+    assert "The median total norm is 0." in dict(Overview(run._contents).answers)["Total norm"]
+    assert run.groups["update_rms"].tolist() == [0]

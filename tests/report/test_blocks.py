@@ -224,3 +224,12 @@ def test_a_notebook_shows_whole_messages_and_the_blocks_and_names_stay_text(tmp_
     assert {"1 warning: spike", message, "<a&b>", "5.0e-01"} <= set(texts)
     assert "no rows" in Run()._repr_html_()
     assert "Gradient RMS by block" in read(ROOT / "tests" / "fixtures" / "format-1")._repr_html_()
+
+
+def test_a_role_without_any_gradient_is_the_weakest(tmp_path, capsys):
+    sizes = {"q": 1.0, "k": 2.0, "v": 0.0, "o": None}
+    write_log(
+        tmp_path, rows({f"h.{n}.{role}.weight": [size] for n in range(3) for role, size in sizes.items()})
+    )
+    main(["show", str(tmp_path)])
+    assert "Weakest: In gradient RMS, v, o are zero or missing." in capsys.readouterr().out

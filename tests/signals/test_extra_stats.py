@@ -236,12 +236,20 @@ def test_the_noise_scale_of_a_problem_whose_answer_is_known(true_scale):
     assert recorder.run.scalars["noise_scale"].iloc[-1] == pytest.approx(true_scale, rel=0.1)
 
 
-def test_one_bad_batch_does_not_spoil_the_noise_scale():
-    data = [(x, y * (100 if index == 5 else 1)) for index, (x, y) in enumerate(DATA[:1] * 2 + DATA)]
-    module = Module(optimizer=lambda net: torch.optim.SGD(net.parameters(), 1e-6))
-    scales = fit(module, data, monitor(stats="noise_scale"), accumulate_grad_batches=2).scalars["noise_scale"]
-    assert scales[2] == scales[1] < 1
-    assert scales.iloc[-1] < 1
+@pytest.mark.parametrize("event", ["a large start", "a bad batch"])
+def test_the_noise_scale_soon_forgets_gradients_that_were_far_larger(event):
+    """The answer is 2, except in the first sample or in the tenth."""
+    net, source = nn.Linear(2000, 1, bias=False), torch.Generator().manual_seed(0)
+    with GradientRecorder(net, stats="noise_scale", every_n_steps=1, excel=False) as recorder:
+        for step in range(30):
+            net.zero_grad()
+            mean, std = {("a large start", 0): (300, 1), ("a bad batch", 10): (1, 300)}.get(
+                (event, step), (1, 8**0.5)
+            )
+            for _ in range(4):
+                (net(mean + std * torch.randn(1, 2000, generator=source)).mean() / 4).backward()
+            recorder.step()
+    assert recorder.run.scalars["noise_scale"].iloc[-1] == pytest.approx(2, rel=0.15)
 
 
 class TwoLosses(Module):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from lightning_gradlog import GradientRecorder, GradlogWarning, watch_losses
-from tests.reference import assert_rows, in_windows, plain_loop, rivalries
+from tests.reference import assert_rows, in_windows, plain_loop, rivalries, statistics
 from tests.training import At, Gan, Module, batches, exactly_scaled, fit, monitor, needs_saved_tensors, sgd
 
 DATA = batches(8)
@@ -185,3 +185,60 @@ def test_terms_that_share_no_selected_parameter_are_reported():
 def test_a_term_that_is_no_single_number_is_refused_at_any_step():
     with pytest.raises(TypeError, match=r"'seg' has the shape \(3,\)"):
         watch_losses(seg=torch.ones(3))
+
+
+def test_a_batch_that_is_skipped_after_the_call_does_not_count():
+    def skipping(net, batch):
+        loss = watched(net, batch)
+        return None if loss.isnan() else loss
+
+    data = [(x * (torch.nan if index % 2 else 1), y) for index, (x, y) in enumerate(DATA)]
+    run = fit(Module(TwoHeads(), skipping), data, monitor(), accumulate_grad_batches=2)
+    halved = rivalries(
+        TwoHeads().double(),
+        in_windows(DOUBLES[::2], 1),
+        lambda *given: {k: v / 2 for k, v in terms(*given).items()},
+    )
+    np.testing.assert_allclose(run.losses[FIGURES], halved, rtol=1e-4)
+
+
+def test_terms_wait_for_the_backward_of_their_own_loss_and_cover_the_network_that_steps():
+    class Early(Gan):
+        def training_step(self, batch, batch_idx):
+            d, g = self.optimizers()
+            fool, size = -self.g(batch[0]).mean(), self.g(batch[0]).square().mean()
+            watch_losses(fool=2 * fool, size=2 * size, critic=self.g_loss(batch))
+            for optimizer, loss in [(d, self.d_loss(batch)), (g, 2 * fool + 2 * size)]:
+                optimizer.zero_grad()
+                self.manual_backward(loss)
+                optimizer.step()
+
+    losses, gan = fit(Early(), DATA[:1], monitor()).losses, Gan().double()
+    gan.g_loss(DOUBLES[0]).backward()
+    assert set(losses["global_step"]) == {1}
+    assert losses["norm_b"].iloc[-1] == pytest.approx(
+        statistics([p.grad for p in gan.g.parameters()])["norm"]
+    )
+
+
+def test_a_retained_gradient_is_left_as_it_was():
+    def train(*callbacks):
+        hidden = []
+
+        def retaining(trunk, x):
+            hidden.append(trunk(x))
+            hidden[-1].retain_grad()
+            return hidden[-1]
+
+        fit(Module(TwoHeads(retaining), watched), DATA[:3], *callbacks)
+        return [tensor.grad for tensor in hidden]
+
+    assert all(map(torch.equal, train(monitor()), train()))
+
+
+def test_a_call_in_a_fully_compiled_function_gives_a_warning_and_no_error():
+    with pytest.warns(GradlogWarning, match="called in compiled code"):
+        run = fit(
+            Module(TwoHeads(), torch.compile(watched, backend="eager", fullgraph=True)), DATA[:3], monitor()
+        )
+    assert (len(run.losses), len(run.steps)) == (0, 3)
