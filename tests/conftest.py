@@ -26,6 +26,7 @@ def kernel(request, monkeypatch):
         monkeypatch.setenv("GRADLOG_KERNEL", "torch")
     if request.param == "accelerator":
         monkeypatch.setattr("lightning_gradlog.tensors.kernel_torch.is_host", lambda device: False)
+        monkeypatch.setattr("lightning_gradlog.tensors.kernel_torch.widens_in_place", lambda device: True)
     return request.param
 
 

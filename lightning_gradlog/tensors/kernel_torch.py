@@ -91,6 +91,11 @@ def is_host(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
+def widens_in_place(device: torch.device) -> bool:
+    """Whether a norm can be taken in float64 there without a float64 copy of the tensor."""
+    return device.type == "cuda"
+
+
 def _cut(tensor: Tensor, capacity: int) -> Iterator[Tensor]:
     """Views that cover the tensor, none larger than the buffer."""
     if tensor.numel() <= capacity:
@@ -163,11 +168,12 @@ class _Workspace:
         return torch.cat([self._sums, self._exact.double()])
 
     def _side_by_side(self, pieces: list[Tensor], sizes: list[int]) -> Tensor:
+        # A single copy that both leaves MPS and casts gives garbage, up to torch 2.13.
+        pieces = (
+            pieces if pieces[0].device == self._rows.device else [p.to(self._rows.device) for p in pieces]
+        )
         first, width = pieces[0], sizes[0]
-        is_usable = (first.dtype, first.device) == (
-            self._rows.dtype,
-            self._rows.device,
-        ) and first.is_contiguous()
+        is_usable = first.dtype == self._rows.dtype and first.is_contiguous()
         if len(pieces) == 1 and is_usable and type(first) in (Tensor, torch.nn.Parameter):
             return first.view(1, width)
         slots = [

@@ -244,7 +244,7 @@ def _start_bins(result: Measurement, group: dict[int, Tensor], unit: Tensor | fl
 
 
 def _start_norms(result: Measurement, group: dict[int, Tensor]) -> None:
-    if next(iter(group.values())).is_cuda:
+    if kernel_torch.widens_in_place(next(iter(group.values())).device):
         norms = foreach.norms(list(group.values()), torch.float64)
         result.defer(list(group), [SQUARES], norms.square_())
         return
@@ -270,10 +270,15 @@ def _recheck(measurement: Measurement) -> None:
     if rough:
         squares = measurement.table[:, SQUARES]
         doubtful = np.flatnonzero((squares < _SMALLEST_SAFE_NORM**2) | (squares == np.inf))
-        if rows := [row for row in doubtful.tolist() if row in rough]:
+        # On the host, a gradient of zeros is told from an underflow in one quick pass.
+        if rows := [row for row in doubtful.tolist() if row in rough and not _is_seen_to_be_zero(rough[row])]:
             exact = moments_of([rough[row] for row in rows])
             measurement.table[rows, SQUARES] = exact[:, SQUARES]
             measurement.table[rows, NONFINITE] = exact[:, NONFINITE]
+
+
+def _is_seen_to_be_zero(tensor: Tensor) -> bool:
+    return kernel_torch.is_host(tensor.device) and not torch.count_nonzero(tensor)
 
 
 def _mark_nonfinite(table: Floats, *, only_if: bool) -> None:

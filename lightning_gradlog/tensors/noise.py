@@ -26,6 +26,7 @@ def add_noise(gradient: Any, std: Tensor | float, source: torch.Generator) -> Te
     values = torch.view_as_real(values) if values.is_complex() else values
     dtype = torch.promote_types(values.dtype, torch.float32)
     noise = torch.randn(values.shape, generator=source, dtype=dtype, device=source.device)
+    std = std.to(values.device) if isinstance(std, Tensor) else std
     values.add_(noise.to(values.device).mul_(std * sharding.weight_of_term(gradient)))
     return gradient  # type: ignore[no-any-return]
 

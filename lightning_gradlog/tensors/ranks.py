@@ -5,6 +5,7 @@ the results of earlier collectives. That is why no rank can be left waiting.
 """
 
 from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any, Generic, TypeVar
 
@@ -33,7 +34,7 @@ class Ranks:
     def __init__(self, together: bool, device: torch.device, same_batch: Any = None) -> None:
         self.size = dist.get_world_size() if together else 1
         self.rank = dist.get_rank() if together else 0
-        self._device = torch.device("cpu") if self.size == 1 or "gloo" in dist.get_backend() else device
+        self._device = torch.device("cpu") if self.size == 1 or _takes_cpu_tensors() else device
         self._same_batch = same_batch
         self.per_batch: int = same_batch.size() if same_batch else 1
         self.rank_in_batch: int = same_batch.rank() if same_batch else 0
@@ -43,9 +44,7 @@ class Ranks:
         """For a model that no Trainer runs."""
         together = dist.is_available() and dist.is_initialized() and sharding.is_parallel(model)
         device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-        if (
-            together and device.type == "cpu" and "nccl" in dist.get_backend()
-        ):  # The parameters are offloaded.
+        if together and device.type == "cpu" and not _takes_cpu_tensors():  # The parameters are offloaded.
             device = torch.device("cuda")
         return cls(together, device, sharding.tensor_parallel_group(model) if together else None)
 
@@ -84,21 +83,33 @@ class Ranks:
     def from_all(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            with self._on_our_device():
+                dist.all_gather_object(values, value)
         return values
 
     def to_first(self, value: T) -> list[T]:
         """Every rank's value on rank 0; nothing on the others."""
         values = [value] * self.size if self.rank == 0 else None
         if self.size > 1:
-            dist.gather_object(value, values, dst=0)
-        return values or []
+            with self._on_our_device():  # Each rank's room there is that of the largest value that is sent.
+                dist.gather_object(value if self.rank else None, values, dst=0)
+        return [value, *values[1:]] if values else []
 
     def from_first(self, value: T) -> T:
         values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(values, src=0)
+            with self._on_our_device():
+                dist.broadcast_object_list(values, src=0)
         return values[0]
+
+    def _on_our_device(self) -> AbstractContextManager[Any]:
+        """NCCL sends objects from the current device, which a plain loop may have left at the first GPU."""
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+
+
+def _takes_cpu_tensors() -> bool:
+    """`get_backend` says "undefined" if the process group was made without naming one."""
+    return any(pair.startswith("cpu:") for pair in dist.get_backend_config().split(","))
 
 
 class SharedKeys(Generic[Key]):

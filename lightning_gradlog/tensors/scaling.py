@@ -33,7 +33,13 @@ def is_still_scaled(scaler: Any, optimizers: Iterable[Optimizer], *, usually: bo
 
 
 def loss_scale(scaler: Any, device: Callable[[], torch.device]) -> Tensor | None:
-    """The scale of a gradient scaler, read without waiting for the device."""
+    """The scale of a gradient scaler, read without waiting for the device.
+
+    It is on the scaler's own device, which the gradients need not share. `device` serves before its first
+    use.
+    """
     if scaler is None or not scaler.is_enabled():
         return None
+    if isinstance(scale := getattr(scaler, "_scale", None), Tensor):
+        return scale.detach().clone()
     return cast(Tensor, scaler.scale(torch.ones((), dtype=torch.float32, device=device())))

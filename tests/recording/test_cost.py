@@ -18,6 +18,7 @@ from tests.training import Module, batches, fit, monitor, scaled
 def _as_on_an_accelerator(monkeypatch):
     monkeypatch.setenv("GRADLOG_KERNEL", "torch")
     monkeypatch.setattr(kernel_torch, "is_host", lambda device: False)
+    monkeypatch.setattr(kernel_torch, "widens_in_place", lambda device: True)
     monkeypatch.setattr(kernel_torch, "ACCELERATOR_BUFFER", 1 << 18)
 
 
@@ -108,6 +109,18 @@ def test_a_step_makes_one_transfer(track):
     """A sample makes one more after the clipping, which is outside the hooks that are counted here."""
     watcher = monitor("fc1", every_n_steps=2, track=track)
     assert by_batch(Transfers, lambda seen: seen.count, watcher, plugins=scaled(init_scale=8)) == [1, 1, 1, 1]
+
+
+def test_a_gradient_of_zeros_takes_no_second_transfer():
+    module, counts = Module(loss=lambda net, batch: 0 * net(batch[0]).sum()), []
+    fit(
+        module,
+        batches(2),
+        Around(Transfers, counts, True),
+        monitor(every_n_steps=9),
+        Around(Transfers, counts, False),
+    )
+    assert sum(seen.count for batch, seen in counts if batch == 1) == 1
 
 
 def test_only_the_last_micro_batch_makes_a_transfer():

@@ -124,5 +124,5 @@ def test_the_guards_norm_neither_underflows_nor_overflows(dtype, count):
     ]
     fetch([measurement := measure(tensors, norms_only=True)])
     expected = [statistics(tensor)["rms"] for tensor in tensors]
-    np.testing.assert_allclose(moments.rms(measurement.table), expected, rtol=1e-2)
+    np.testing.assert_allclose(moments.rms(measurement.table), expected, rtol=1e-4)
     assert (measurement.table[:, moments.NONFINITE] > 0).tolist() == [False] * 5 + [True] * 2
