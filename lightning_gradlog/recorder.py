@@ -54,6 +54,8 @@ class GradientRecorder(FrontEnd):
         ...         optimizer.step()
     """
 
+    _reserved: Sequence[str] = ()
+
     def __init__(
         self,
         model: nn.Module,

@@ -45,4 +45,5 @@ def wandb(monkeypatch, tmp_path):
         monkeypatch.setenv(folder, str(tmp_path))
     module = pytest.importorskip("wandb")
     yield module
+    module.finish()
     module.teardown()

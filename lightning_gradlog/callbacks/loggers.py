@@ -51,9 +51,15 @@ class Loggers(Listener):
         self._options, self._refused = options, set[tuple[int, str]]()
         self._targets = [_target(logger, options.name) for logger in loggers]
         self._findings: Sequence[Finding] = []
+        self._waiting: dict[str, float] = {}
+        self._concluded = -1
 
     def take_rows(self, step: int, rows: Sequence[Rows]) -> None:
-        if metrics := {key: value for each in rows for key, value in self._metrics(each)}:
+        """Numbers wait for the step's norms, so that CSVLogger gets one line and not two."""
+        self._waiting |= {key: value for each in rows for key, value in self._metrics(each)}
+        self._concluded = step if any(each.table is STEPS for each in rows) else self._concluded
+        if self._waiting and step == self._concluded:
+            metrics, self._waiting = self._waiting, {}
             self._send("metrics", lambda target: target.logger.log_metrics(metrics, step))
         if histograms := dict(self._histograms(rows)):
             self._send("histograms", lambda target: target.histograms(step, histograms))

@@ -20,7 +20,7 @@ _BLOCK = 4 * 66_000  # Quarters that are not a power of two apart do not compete
 _LEAST_PER_THREAD = 1 << 23  # For a few milliseconds after a backward, torch's idle threads hold the cores.
 _MAGNITUDE = 0x7FFFFFFF
 _CARRY_AT_ROOT_TWO = (1 << 23) - 0x3504F4
-_TALLY_RUN = 2048
+_TALLY_RUN, _LANE = 256, 1040  # Runs this short let the next one's loads overlap the counting.
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
@@ -130,21 +130,21 @@ def _tally(bits: Any, places: Any, tallies: Any) -> None:
     for i in range(bits.size):  # This loop vectorizes, and the next cannot.
         size = np.uint32(bits[i] & _MAGNITUDE)
         place = np.uint32(np.uint32(size >> 23) + np.uint32(np.uint32(size + _CARRY_AT_ROOT_TWO) >> 23))
-        places[i] = np.uint16(
+        places[i] = np.uint32(
             min(max(place, np.uint32(size != 0)), np.uint32(511)) | np.uint32((bits[i] >> 22) & 512)
         )
     # Neighbours often share a bin. In a tally each, one count need not wait for the other.
     fours = bits.size // 4
     for i in range(fours):
         for lane in range(4):
-            tallies[lane, places[np.uint64(4 * i + lane)]] += 1
+            tallies[np.uint64(lane * _LANE) + np.uint64(places[np.uint64(4 * i + lane)])] += np.uint32(1)
     for i in range(4 * fours, bits.size):
-        tallies[0, places[i]] += 1
+        tallies[places[i]] += 1
 
 
 @_compiled
 def _tally_all(addresses: Any, sizes: Any, share: int, totals: Any) -> None:
-    places, tallies, blocks = np.empty(_TALLY_RUN, np.uint16), np.empty((4, 1024 + 16), np.uint32), 0
+    places, tallies, blocks = np.empty(_TALLY_RUN, np.uint32), np.empty(4 * _LANE, np.uint32), 0
     for row in range(sizes.size):
         bits = numba.carray(_pointer(addresses[row]), sizes[row]).view(np.uint32)
         for start in range(0, sizes[row], _BLOCK):
@@ -156,8 +156,10 @@ def _tally_all(addresses: Any, sizes: Any, share: int, totals: Any) -> None:
             for run in range(0, block.size, _TALLY_RUN):
                 _tally(block[run : run + _TALLY_RUN], places, tallies)
             total = totals[share, row]
-            for place in range(1024):
-                total[place] += tallies[0, place] + tallies[1, place] + tallies[2, place] + tallies[3, place]
+            for lane in range(4):
+                counts = tallies[lane * _LANE :]
+                for place in range(1024):
+                    total[place] += counts[place]
 
 
 def reduce(tensors: Sequence[Tensor], *, norms_only: bool) -> Floats:

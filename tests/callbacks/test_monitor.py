@@ -36,7 +36,9 @@ def test_by_default_the_files_land_in_the_log_dir_at_the_trainers_interval(capsy
     watcher = GradientMonitor("fc1.weight")
     fit(Module(), batches(5), watcher, logger=CSVLogger("."), log_every_n_steps=2)
     folder = Path("lightning_logs/version_0/gradlog").resolve()
-    assert sorted(os.listdir(folder)) == [f"gradients.{e}" for e in ("csv", "json", "scalars.csv", "xlsx")]
+    assert sorted(os.listdir(folder)) == [
+        f"gradients.{e}" for e in ("csv", "json", "scalars.csv", "steps.csv", "xlsx")
+    ]
     rms = {step: statistics(named["net.fc1.weight"])["rms"] for step, named in every(2, expected(5)).items()}
 
     plain = pd.read_csv(folder / "gradients.csv")

@@ -152,7 +152,11 @@ def test_a_distribution_that_refuses_nan_before_any_backward_still_gets_a_findin
         fit(learner(if_marked(torch.log), loss), DATA, monitor())
     found = list(read("log").findings.itertuples())
     assert_only(
-        found, "nonfinite", "net.b.weight", "At step 3, the model raised an error about NaN", "in Log"
+        found,
+        "nonfinite",
+        "net.b.weight",
+        "At step 3 (epoch 0, batch 3), the model raised an error about NaN",
+        "in Log",
     )
 
 

@@ -113,7 +113,7 @@ def test_a_large_log_grows_on_the_server_without_being_sent_again(s3, bucket, mo
         assert not [path for path in sent if path.endswith("gradients.csv")]
         assert sent
     assert read(bucket).frame["global_step"].value_counts().to_dict() == {0: 1000, 1: 1000, 2: 1000}
-    assert len(s3.find(bucket)) == 3
+    assert len(s3.find(bucket)) == 4
 
 
 def test_a_missing_bucket_fails_before_the_first_step(s3):
@@ -143,5 +143,5 @@ def test_a_file_system_with_folders_and_renames(tmp_path):
     fit(Module(), DATA, monitor(dirpath="drive://deep/log", flush_every_n_steps=2, save_tensors="*"))
     assert_rows(read("drive://deep/log").frame, expected())
     assert sorted(os.listdir("deep/log")) == [
-        f"gradients.{e}" for e in ("csv", "json", "scalars.csv", "tensors")
+        f"gradients.{e}" for e in ("csv", "json", "scalars.csv", "steps.csv", "tensors")
     ]

@@ -78,7 +78,7 @@ def coloured_sheets(
     numbers = NumberRows(
         labels, _LABEL._replace(align="left"), values, [*looks, Style(number), BLANK], choice, "%.9g"
     )
-    for sheet in _split(name, header, numbers, widest=_NARROWEST if len(header) > 20 else 22):
+    for sheet in _split(name, header, numbers):
         sheet.widths[0] = min(max(map(text_width, [header[0], *labels])) + 3, 70)
         yield replace(sheet, page=len(header) <= 45)
 
@@ -117,7 +117,7 @@ def _number_rows(
     return NumberRows(labels, _LABEL, values, looks, choice, digits)
 
 
-def _split(name: str, header: Sequence[str], numbers: NumberRows, widest: int = _WIDEST) -> Iterator[Sheet]:
+def _split(name: str, header: Sequence[str], numbers: NumberRows) -> Iterator[Sheet]:
     """Every part repeats the header and the labels. The book numbers the parts after the first."""
     height, width = numbers.values.shape
     for down, across in product(_spans(height, MAX_ROWS - 1), _spans(width, MAX_COLUMNS - 1)):
@@ -131,8 +131,8 @@ def _split(name: str, header: Sequence[str], numbers: NumberRows, widest: int = 
                 values=numbers.values[down, across],
                 choice=numbers.choice[down, across],
             ),
-            widths=[min(max(width, _NARROWEST), widest) for width in widths],
-            heights={0: 3 + 15 * min(-(-max(widths[1:], default=1) // widest), 6)},
+            widths=[min(max(width, _NARROWEST), _WIDEST) for width in widths],
+            heights={0: 3 + 15 * min(-(-max(widths[1:], default=1) // _WIDEST), 6)},
             frozen=(1, 1),
         )
 

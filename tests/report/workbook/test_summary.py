@@ -202,10 +202,10 @@ def test_long_names_keep_their_numbers_and_whole_words_on_a_chart(tmp_path):
     ]
     summary = summary_of(tmp_path, rows({name: [1.0] for name in names}))
     assert list(points(summary, summary._charts[0])["median"]) == [
-        "encoder.layers.1.query",
-        "encoder.layers.12.query",
-        "decoder.layers.1.query",
-        "decoder.layers.12.query",
+        "encoder.1.attention.query",
+        "encoder.12.attention.query",
+        "decoder.1.attention.query",
+        "decoder.12.attention.query",
     ]
 
 
