@@ -1,9 +1,10 @@
 """The simple gradient noise scale of McCandlish et al. (2018), in multiples of the step's batch.
 
 A step's gradient is the sum of n terms, one for each micro-batch and rank. Let T be its squared norm, and Q
-the sum of theirs. Then n (T - Q) / (n - 1) estimates the true gradient's squared norm, and (n Q - T) / (n -
-1) the variance of the step's. Both are unbiased but noisy, so the noise scale is the ratio of their running
-means.
+the sum of theirs. These two estimates are unbiased but noisy, so we take the ratio of their running means:
+
+    the true gradient's squared norm:  n (T - Q) / (n - 1)
+    the variance of the step's:        (n Q - T) / (n - 1)
 """
 
 import math

@@ -138,8 +138,11 @@ def check_rounds(root, rounds, seed=0):
             assert steps == list(range(len(steps)))
 
         run(folder, chance.random())
-        pd.testing.assert_frame_equal(read(folder / "log").frame, whole.frame)
-        pd.testing.assert_frame_equal(read(folder / "log").scalars, whole.scalars)
+        resumed = read(folder / "log")
+        pd.testing.assert_frame_equal(resumed.frame, whole.frame)
+        pd.testing.assert_frame_equal(resumed.scalars, whole.scalars)
+        pd.testing.assert_series_equal(resumed.steps["total_norm"], whole.steps["total_norm"])
+        assert resumed._contents.metadata.tallies[0].norms == whole._contents.metadata.tallies[0].norms
         assert not has_workbook(folder) or workbook_steps(folder) == list(range(STEPS))
         assert not list(folder.glob("log/.*")), os.listdir(folder / "log")
         shutil.rmtree(folder)
