@@ -50,7 +50,7 @@ def count_bins(tensor: Tensor, unit: Tensor | float) -> Tensor:
     device = float64_device(tensor.device)
     unit = unit.to(device) if isinstance(unit, Tensor) else unit
     counts = torch.zeros(bins.COUNT + 1, dtype=torch.float64, device=device)  # The last takes NaN and inf.
-    for piece in pieces_of(tensor):
+    for piece in _cut(tensor, _capacity(device) // 2):
         values = piece.to(device).to(torch.float64, copy=True).div_(unit).reshape(-1)
         bits = values.abs().view(torch.int64)
         # The exponent, and the exponent once more after a carry that comes from the square root of 2 on.
@@ -74,9 +74,17 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return total
 
 
-def pieces_of(tensor: Tensor) -> Iterator[Tensor]:
-    """Views that cover the tensor, each small enough to be copied."""
-    return _cut(tensor, _capacity(tensor.device) // 2)
+def half_squares(tensors: Sequence[Tensor]) -> Tensor:
+    """The sum of squares of each half-precision tensor, in float32 and through one buffer."""
+    device = tensors[0].device
+    size = min(_capacity(device), max(tensor.numel() for tensor in tensors))
+    buffer = torch.empty(size, dtype=torch.float32, device=device)
+    squares = torch.zeros(len(tensors), dtype=torch.float32, device=device)
+    for total, tensor in zip(squares, tensors, strict=True):
+        for piece in _cut(tensor, size):
+            wide = buffer[: piece.numel()].view(piece.shape).copy_(piece).view(-1)
+            total.add_(wide.dot(wide))
+    return squares
 
 
 def _capacity(device: torch.device) -> int:

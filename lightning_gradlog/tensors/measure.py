@@ -250,18 +250,26 @@ def _start_norms(result: Measurement, group: dict[int, Tensor]) -> None:
         return
     # Elsewhere a wider dtype would copy each tensor whole, so `_recheck` looks again at doubtful norms.
     result._rough |= group
-    if large := {row: tensor.view(-1) for row, tensor in group.items() if _suits_blas(tensor)}:
-        result.defer(list(large), [SQUARES], _as_float64(torch.stack([t.dot(t) for t in large.values()])))
+    is_half = (
+        next(iter(group.values())).element_size() < 4
+    )  # In its own type, a norm would have three digits.
+    if large := {row: tensor for row, tensor in group.items() if _suits_blas(tensor)}:
+        tensors = list(large.values())
+        squares = (
+            kernel_torch.half_squares(tensors)
+            if is_half
+            else torch.stack([t.view(-1).dot(t.view(-1)) for t in tensors])
+        )
+        result.defer(list(large), [SQUARES], _as_float64(squares))
     if small := {row: tensor for row, tensor in group.items() if row not in large}:
-        owners, pieces, dtype = list(small), list(small.values()), None
-        if pieces[0].element_size() < 4:  # In its own type, a norm would have three digits.
-            cuts = [(row, piece) for row, whole in small.items() for piece in kernel_torch.pieces_of(whole)]
-            owners, pieces, dtype = [row for row, _ in cuts], [piece for _, piece in cuts], torch.float32
-        result.defer(owners, [SQUARES], _as_float64(foreach.norms(pieces, dtype)).square_())
+        norms = foreach.norms(list(small.values()), torch.float32 if is_half else None)
+        result.defer(list(small), [SQUARES], _as_float64(norms).square_())
 
 
 def _suits_blas(tensor: Tensor) -> bool:
     """A dot product is faster than a norm and uses all threads, but takes a call for each tensor."""
+    if tensor.element_size() < 4:
+        return tensor.numel() >= 1 << 12
     return tensor.numel() >= 1 << 17 and tensor.dtype is torch.float32 and tensor.is_contiguous()
 
 
