@@ -14,19 +14,19 @@ from lightning_gradlog import GradientRecorder
 from lightning_gradlog.cli import main
 
 
-def _growth_over_steps():
-    """In MB: from step 100,000 to step 1,000,000, and at the peak of the last workbook."""
+def _growth_over_steps(steps=1_000_000):
+    """In MB from a tenth of the run on: of the heap, and of the peak with the last workbook."""
     net = models.with_gradients(nn.Linear(4, 4, bias=False))
     with (
         quietly(),
         GradientRecorder(net, dirpath="steps", every_n_steps=10_000, ignore="stale_grad") as recorder,
     ):
-        for step in range(1_000_000):
+        for step in range(steps):
             recorder.step(loss=1 / (1 + step))
-            if step == 100_000:
-                early = kilobytes("VmRSS")
-        late = kilobytes("VmRSS")
-    return (late - early) / 1024, (kilobytes("VmHWM") - late) / 1024
+            if step == steps // 10:
+                early, resident = kilobytes("RssAnon"), kilobytes("VmRSS")
+        late = kilobytes("RssAnon")
+    return (late - early) / 1024, (kilobytes("VmHWM") - resident) / 1024
 
 
 def _page():
@@ -55,7 +55,7 @@ def report():
         growth, peak = pool.apply(_growth_over_steps)
     table(
         "A million steps",
-        ["Growth in MB", "Extra MB for the last workbook"],
+        ["Growth of the heap in MB", "Growth of the peak"],
         [[f"{growth:.1f}", f"{peak:.0f}"]],
     )
 
