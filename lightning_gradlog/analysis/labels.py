@@ -29,7 +29,7 @@ def short_labels(names: Sequence[str], longest: int) -> list[str]:
         return list(names)
     shared = len(common_prefix(names))
     words = [label.split(".") for label in role_labels([name[shared:] for name in names])]
-    counts = Counter(word for own in words for word in set(own) if not word[-1:].isdigit())
+    counts = Counter(word for own in words for word in dict.fromkeys(own) if not word[-1:].isdigit())
     for word, count in counts.most_common(20):
         # A word that only some names have tells them apart, and goes only if that is badly needed.
         if max(len(".".join(own)) for own in words) <= (

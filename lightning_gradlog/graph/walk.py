@@ -43,10 +43,7 @@ def scalar_functions(losses: Iterable[Tensor]) -> set[Any]:
 
 
 def operation_name(function: Any) -> str:
-    """In torch 2.6, a custom function has a name only as a class."""
-    return _plain_name(
-        type(function).__name__ if isinstance(function, BackwardCFunction) else function.name()
-    )
+    return _plain_name(function.name())
 
 
 @cache

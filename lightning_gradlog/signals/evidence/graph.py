@@ -27,7 +27,7 @@ class Graph(Signal):
 
     def __init__(self, options: Options, loop: Loop) -> None:
         super().__init__(options, loop)
-        self._roots: list[Any] = []
+        self._roots: list[tuple[Any, Tensor]] = []  # In torch 2.6, a custom node dies with its tensor.
         self._has_stepped = False
         self._order: tuple[object, list[int]] = None, []
         self._known: dict[int, tuple[Structure, object, Mask]] = {}
@@ -36,7 +36,7 @@ class Graph(Signal):
         if self._has_stepped:
             self.end_batch()
         if isinstance(loss, Tensor) and loss.grad_fn is not None:
-            self._roots = [*self._roots[1 - _MOST_GRAPHS :], loss.grad_fn]
+            self._roots = [*self._roots[1 - _MOST_GRAPHS :], (loss.grad_fn, loss)]
 
     def before_update(self, step: Step) -> None:
         self._has_stepped = True
@@ -65,7 +65,7 @@ class Graph(Signal):
             self._order = step.inventory, [indices[name] for name in structure.uses if name in indices]
 
     def _walk(self, step: Step) -> Structure:
-        structure = structure_of(self._roots, step.inventory)
+        structure = structure_of([node for node, _ in self._roots], step.inventory)
         # A recorder may be given one network of several, and then the others' parameters are no strays.
         strays = [stray for stray in structure.strays if stray.name or not self.loop.is_plain]
         return replace(structure, strays=strays)
