@@ -25,8 +25,8 @@ def kernel(request, monkeypatch):
     else:
         monkeypatch.setenv("GRADLOG_KERNEL", "torch")
     if request.param == "accelerator":
-        monkeypatch.setattr("lightning_gradlog.tensors.kernel_torch.is_host", lambda device: False)
-        monkeypatch.setattr("lightning_gradlog.tensors.kernel_torch.widens_in_place", lambda device: True)
+        monkeypatch.setattr("lightning_gradlog.tensors.devices.is_host", lambda device: False)
+        monkeypatch.setattr("lightning_gradlog.tensors.devices.is_cuda", lambda device: True)
     return request.param
 
 

@@ -4,9 +4,8 @@
 Only the Trainer's private collection of results does, and this is the one place that reads it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor
 
@@ -30,31 +29,31 @@ class LoggedMetrics:
 
     def of_steps(self, hook: str | None = None) -> dict[str, Tensor]:
         """What has been logged for training steps, in any hook or in this one."""
-        with self._private_names():
-            results: Any = self._trainer.fit_loop.epoch_loop._results
+        try:
+            if not (results := cast(Any, self._trainer.fit_loop.epoch_loop)._results):
+                return {}
             logged = [m for m in results.values() if m.meta.on_step and hook in (None, m.meta.fx)]
             return self._new({m.meta.forked_name(True): m._forward_cache for m in logged}, on_step=True)
-        return {}
+        except AttributeError as error:
+            return self._give_up(error)
 
     def of_epoch(self) -> dict[str, Tensor]:
         """What the running loop has reduced over an epoch that is over. Call it on all ranks."""
-        with self._private_names():
+        try:
             results: Any = self._trainer._results
             names = [results._forked_name(m, False)[1] for m in (results or {}).values() if m.meta.on_epoch]
             values = self._trainer.callback_metrics if names else {}
             return self._new({name: values.get(name) for name in names}, on_step=False)
-        return {}
-
-    @contextmanager
-    def _private_names(self) -> Iterator[None]:
-        try:
-            yield
         except AttributeError as error:
-            if not self._has_failed:
-                self._has_failed = True
-                self._warn_once(
-                    f"Metrics from self.log are missing from the log, as Lightning has changed: {error!r}"
-                )
+            return self._give_up(error)
+
+    def _give_up(self, error: AttributeError) -> dict[str, Tensor]:
+        if not self._has_failed:
+            self._has_failed = True
+            self._warn_once(
+                f"Metrics from self.log are missing from the log, as Lightning has changed: {error!r}"
+            )
+        return {}
 
     def _new(self, values: dict[str, Any], *, on_step: bool) -> dict[str, Tensor]:
         new = {}

@@ -23,7 +23,7 @@ from ..schema import DEFAULT_STATS
 from ..storage.reader import open_log
 from . import start
 from .base import Callback, LastWord, check_strategy
-from .counter import BARE_BACKWARD, NO_STEP, StepCounter
+from .counter import NO_STEP, StepCounter
 from .handover import Handover
 from .metrics import LoggedMetrics
 
@@ -37,6 +37,7 @@ _LIVE = (
         "_finalizer",
         "_depth",
         "_owes_flush",
+        "_training_thread",
         "_counter",
         "_metrics",
         "_step_hooks",
@@ -209,13 +210,11 @@ class GradientMonitor(FrontEnd, Callback):
         session.log(self._metrics.of_steps())
         counter.begin_step()
         try:
-            step = session.before_step(index, counter.trainer.current_epoch)
+            session.before_step(index, counter.trainer.current_epoch)
         except NonFiniteError:
             counter.refused = index
             raise
         counter.count_step(optimizer)
-        if step and not (step.had_backward or step.is_empty) and step.gradients.applied.any():
-            counter.warn_once(BARE_BACKWARD)
 
     @with_session
     def on_train_batch_end(
@@ -284,7 +283,7 @@ class GradientMonitor(FrontEnd, Callback):
 
     @property
     def state_key(self) -> str:
-        return f"GradientMonitor{ {'name': self._options.name} }"
+        return f"GradientMonitor{{'name': {self._options.name!r}}}"
 
     def state_dict(self) -> dict[str, Any]:
         """Lightning's handler for SLURM's signal calls this at any moment, also in the middle of our work.

@@ -18,7 +18,7 @@ from ..step.loop import Listener, Loop
 from ..storage import files
 from ..tensors.hooks import has_compiled_parts
 from .base import trained_model, trainer_ranks
-from .counter import StepCounter
+from .counter import BARE_BACKWARD, StepCounter
 from .loggers import Loggers
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ def open_session(
         every_n_steps=options.every_n_steps or trainer.log_every_n_steps or 50,  # type: ignore[attr-defined]
         device=lambda: trainer.strategy.root_device,
         scaler=trainer.scaler,
+        scales_loss=True,
         accumulation=lambda: trainer.accumulate_grad_batches if counter.is_automatic else None,
         is_manual=not counter.is_automatic,
         is_in_step=counter.is_in_step,
@@ -50,6 +51,7 @@ def open_session(
         clips_as_told=_clips_as_told(trainer),
         batch=lambda: counter.batch,
         replay=partial(_loss_again, counter) if counter.is_automatic and trainer.world_size == 1 else None,
+        on_bare_step=partial(counter.warn_once, BARE_BACKWARD),
         identity=_identity(trainer),
         hyperparameters=_hyperparameters(trainer),
         listener=Loggers(trainer.loggers, options)

@@ -1,5 +1,6 @@
 """Running the rules, and turning their answers into one finding per cause."""
 
+import math
 import pickle
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -54,6 +55,11 @@ class Diagnosis:
             not seen.skipped and any(rules[kind].wants_rows(seen) for kind in self._running)
         )
 
+    def calm_below(self, optimizer: int) -> float:
+        """A total norm below which none of the optimizer's next `CALM_STEPS` steps is remarkable."""
+        rules = self._rules_of(optimizer)
+        return min((rules[kind].calm_below() for kind in self._running), default=math.inf)
+
     def observe(self, optimizer: int, seen: Observation) -> str | None:
         """Show a step to the rules. Returns a description of it if its gradients are not finite."""
         rules = self._rules_of(optimizer)
@@ -99,6 +105,11 @@ class Diagnosis:
 
     def news(self, *, finished: bool = False) -> list[Finding]:
         """The warnings and errors that count and have not been returned before."""
+        everything = (
+            f for rules in self._rules for rule in rules.values() for f in rule.findings(finished=finished)
+        )
+        if all(finding.severity == "note" for finding in everything):
+            return []
         causes = self._by_cause(finished, ignored=False).items()
         new = {key: found for key, found in causes if found.severity != "note" and key not in self._told}
         self._told += new

@@ -1,5 +1,6 @@
 """What the rules are shown."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,6 +10,15 @@ import numpy as np
 
 from ..schema import Floats, Integers, Mask
 from .structure import Structure
+
+
+def any_of(mask: Mask) -> bool:
+    """For what runs on every step: `mask.any()` takes ten times as long on a small array."""
+    return b"\1" in mask.tobytes()
+
+
+def all_of(mask: Mask) -> bool:
+    return b"\0" not in mask.tobytes()
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +48,7 @@ class Layers:
         return np.array([self.index[name] for name in names if name in self.index], dtype=np.int64)
 
     def named(self, mask: Mask) -> list[str]:
-        return [self.names[index] for index in np.flatnonzero(mask).tolist()]
+        return [self.names[index] for index in mask.nonzero()[0].tolist()]
 
 
 class Units(NamedTuple):
@@ -119,7 +129,7 @@ class Origin(NamedTuple):
     """Where NaN or inf began.
 
     Attributes:
-        phase: `batch`, `weights`, `forward` or `backward`.
+        phase: `batch`, `weights`, `forward` or `backward`. Or `late`: not the batch, and too late to look on.
         name: The parameter or module, if it is known.
         detail: The place in words, such as `in Log, after 'fc.weight'`.
         advice: What to try, if the place says more than the phase does.
@@ -162,7 +172,7 @@ class Gap(NamedTuple):
     idle: Sequence[str] = ()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Observation:
     """The gradients of one optimizer step, with an entry in each array for each of `layers`.
 
@@ -198,6 +208,14 @@ class Observation:
     diverged: Mask | None = None
     batches: Batches | None = None
 
+    def __post_init__(self) -> None:
+        # Gradients that the optimizer uses. Nothing clears the others, so their size means nothing.
+        self.applied: Mask = self.has_grad & self.layers.in_optimizer
+        is_whole = all_of(self.applied)
+        self.applied_rms: Floats = self.rms if is_whole else np.where(self.applied, self.rms, 0)
+        self.total_norm = math.sqrt(sum((self.squares if is_whole else self.squares[self.applied]).tolist()))
+        self.has_nonfinite = any_of(self.nonfinite) and any_of(self.nonfinite & self.has_grad)
+
     @property
     def when(self) -> str:
         return step_in_words(self.step, self.batches)
@@ -205,19 +223,12 @@ class Observation:
     @property
     def structure(self) -> Structure:
         """The graph if it shows these layers, and else model order in its place."""
-        shows_them = self.graph is not None and any(name in self.graph.uses for name in self.layers.names)
-        return self.graph if self.graph and shows_them else self.layers.as_chain
+        graph = self.graph
+        return (
+            graph if graph and not graph.uses.keys().isdisjoint(self.layers.names) else self.layers.as_chain
+        )
 
-    @cached_property
-    def applied(self) -> Mask:
-        """Gradients that the optimizer uses. Nothing clears the others, so their size means nothing."""
-        return self.has_grad & self.layers.in_optimizer
-
-    @cached_property
-    def total_norm(self) -> float:
-        return float(np.sqrt(self.squares[self.applied].sum()))
-
-    @cached_property
+    @property
     def is_spoiled(self) -> bool:
         """NaN or inf that no scaler catches."""
-        return self.scale is None and bool((self.nonfinite & self.has_grad).any())
+        return self.scale is None and self.has_nonfinite

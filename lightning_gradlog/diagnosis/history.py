@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
+
+import numpy as np
 
 WINDOW, KEPT = 20, 50
 
@@ -38,7 +40,7 @@ class LossHistory:
         if self.count < 3 * WINDOW:
             return None
         recent = self.latest[-2 * WINDOW :]
-        noise, level = stdev(recent), fmean(recent)
+        noise, level = float(np.std(recent, ddof=1)), fmean(recent)
         # A loss that falls within a few steps is low for most of the first window, so two count as well.
         return any(
             fmean(self.first[:n]) - level > max(sigmas * noise / math.sqrt(n), 0.01 * abs(level))

@@ -1,5 +1,6 @@
 """The base class of the rules, and what they share."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -9,6 +10,9 @@ from ..schema import Finding
 from .evidence import Gap, Observation
 from .history import LossHistory
 from .ignore import ignored_among
+
+# So many steps may be measured before the rules are shown the first of them.
+CALM_STEPS = 25
 
 _REMEDIES = {
     "every_step": "guard=True",
@@ -74,8 +78,15 @@ class Rule:
         return self.state["found"][0][0] if self.state["found"] else None
 
     def wants_rows(self, seen: Observation) -> bool:
-        """Whether to record this step though it is no sample. Go by gradients alone, so that ranks agree."""
+        """Whether to record this step though it is no sample. Go by gradients alone, so that ranks agree.
+
+        For finite gradients, `calm_below` must say when this can be true.
+        """
         return False
+
+    def calm_below(self) -> float:
+        """A total norm below which, if all is finite, it wants no rows in the next `CALM_STEPS` steps."""
+        return math.inf
 
     def observe(self, seen: Observation) -> None:
         raise NotImplementedError
@@ -91,7 +102,7 @@ class Rule:
         return cause.severity != "note" and symptom.rule in self.hides
 
     def findings(self, *, finished: bool) -> list[Finding]:
-        return [Finding(self.id, *found) for found in self.state["found"]]
+        return [Finding(self.id, *one) for one in found] if (found := self.state["found"]) else []
 
     def report(
         self, severity: str, name: str, first_step: int, message: str, names: Sequence[str] = ()

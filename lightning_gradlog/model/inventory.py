@@ -1,6 +1,6 @@
 """A model's parameters, and the only way in which a run reads their gradients."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,14 @@ from torch.optim import Optimizer
 from ..schema import Floats
 from ..storage.parameters import Descriptions, ParameterRecords
 from ..tensors import sharding
-from ..tensors.measure import Measurement, fetch, measure
+from ..tensors.measure import measure
+from ..tensors.measurement import Measurement
+from ..tensors.pending import fetch
 from ..tensors.ranks import Ranks
 from .names import NamedParameter, walk
 from .submodels import submodels
+
+Measure = Callable[[Sequence[Tensor | None]], Measurement]
 
 
 class Inventory:
@@ -38,6 +42,7 @@ class Inventory:
         self._per_rank = sharding.left_to_each_rank(model)
         self._lazy = [tensor for tensor in self.tensors if nn.parameter.is_lazy(tensor)]
         self.optimizers = list(optimizers)
+        self.group_counts = [len(optimizer.param_groups) for optimizer in optimizers]
         self._signature = _signature(optimizers)
         homes: dict[int, dict[int, int]] = {}
         for number, optimizer in enumerate(optimizers):
@@ -49,7 +54,8 @@ class Inventory:
 
     def is_current(self, optimizers: Sequence[Optimizer]) -> bool:
         """Layers that are added or unfrozen in training show up in an optimizer; lazy ones get a shape."""
-        return _signature(optimizers) == self._signature and all(map(nn.parameter.is_lazy, self._lazy))
+        is_same = _signature(optimizers) == self._signature
+        return is_same and (not self._lazy or all(map(nn.parameter.is_lazy, self._lazy)))
 
     def index_of(self, tensor: Tensor) -> int | None:
         return self._indices.get(id(tensor))
@@ -105,32 +111,33 @@ class Inventory:
     def weights(self, indices: Iterable[int]) -> list[Tensor | None]:
         return [None if nn.parameter.is_lazy(tensor := self.tensors[i]) else tensor for i in indices]
 
-    def measure(self, indices: Iterable[int], tensors: Sequence[Tensor | None], **how: Any) -> Measurement:
-        """Start on this rank's part of one tensor for each of these parameters."""
-        return self.as_shards(measure(self.own_parts(tensors), **how), indices, tensors)
+    def measure(
+        self, indices: Sequence[int], tensors: Sequence[Tensor | None], ranks: Ranks, how: Measure = measure
+    ) -> Measurement:
+        """Start on one tensor for each of these parameters. For a sharded model, this is a collective."""
+        return self.merged(how(self.own_parts(tensors)), indices, tensors, ranks)
 
     def own_parts(self, tensors: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         return sharding.local_parts(tensors) if self.is_sharded else tensors
 
-    def as_shards(
-        self, measurement: Measurement, indices: Iterable[int], tensors: Sequence[Tensor | None]
+    def merged(
+        self, own: Measurement, indices: Sequence[int], tensors: Sequence[Tensor | None], ranks: Ranks
     ) -> Measurement:
-        """Note for `merged` that this was measured on parts that are spread as these tensors are."""
-        if self.is_sharded:
-            measurement.shards = [self.spread(i, t).shards for i, t in zip(indices, tensors, strict=True)]
-        return measurement
-
-    def merged(self, measurement: Measurement, ranks: Ranks, *, extremes: bool = True) -> Floats:
-        """The moments of the whole tensors. Replicated tensors are whole already."""
+        """The whole of what was measured on parts that are spread as these tensors are."""
         if not self.is_sharded or ranks.size == 1:
-            return measurement.table
-        return ranks.merge(measurement.table, ranks.size / np.array(measurement.shards), extremes=extremes)
+            return own
+        return own.merged(self.replicas(indices, tensors, ranks), ranks.device)
 
-    def moments_of(self, indices: Iterable[int], tensors: Sequence[Tensor | None], ranks: Ranks) -> Floats:
-        """Measure, fetch and merge at once."""
-        measurement = self.measure(indices, tensors)
-        fetch([measurement])
-        return self.merged(measurement, ranks)
+    def replicas(self, indices: Sequence[int], tensors: Sequence[Tensor | None], ranks: Ranks) -> Floats:
+        """How many ranks hold each part of these tensors."""
+        return np.array(
+            [ranks.size / self.spread(i, t).shards for i, t in zip(indices, tensors, strict=True)]
+        )
+
+    def moments_of(self, indices: Sequence[int], tensors: Sequence[Tensor | None], ranks: Ranks) -> Floats:
+        """Measure and fetch at once."""
+        fetch([measurement := self.measure(indices, tensors, ranks)])
+        return measurement.table
 
     def records(self, status: Sequence[str], rms: Floats, **more: Floats) -> ParameterRecords:
         """The parameter table as JSON values. `more` are further columns."""

@@ -9,6 +9,7 @@ from torch import nn
 
 from .. import globs
 from ..diagnosis.evidence import Layers
+from ..schema import Mask
 from .inventory import Inventory
 from .patterns import Pattern, require_any, select
 
@@ -62,12 +63,21 @@ class Selection:
         optimizers = inventory.optimizers
         homes = [{0} if as_one and (home or not optimizers) else set(home) for home in inventory.homes]
         self.by_optimizer = [self._part(number, homes) for number in range(1 if as_one else len(optimizers))]
+        self._trainable: dict[int, tuple[list[bool], Mask]] = {}
         self.others = sorted({index for part in self.by_optimizer for index in part.others})
 
     def count(self) -> int:
         """The selected parameters, without frozen ones unless the whole model is."""
         trainable = [tensor.requires_grad for tensor in self.inventory.tensors]
         return sum(trainable[index] for index in self.indices) if any(trainable) else len(self.indices)
+
+    def trainable(self, optimizer: int) -> Mask:
+        """Which of the optimizer's parameters require a gradient now. It is one array until that changes."""
+        tensors = self.inventory.tensors
+        flags = [tensors[index].requires_grad for index in self.by_optimizer[optimizer].indices]
+        if optimizer not in self._trainable or self._trainable[optimizer][0] != flags:
+            self._trainable[optimizer] = flags, np.array(flags, dtype=bool)
+        return self._trainable[optimizer][1]
 
     def require_any(self) -> None:
         require_any(self._matches, self._include, self._exclude)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import wraps
 from multiprocessing.util import Finalize
+from threading import get_ident
 from typing import Concatenate, ParamSpec, TypeVar
 
 import pandas as pd
@@ -61,10 +62,13 @@ class FrontEnd:
     _is_alone = True
     _depth = 0  # Of calls into the session. A signal handler runs on top of them.
     _owes_flush = False
+    _training_thread: int | None = None
 
     @property
     def run(self) -> Run:
         """The log so far, flushed or not. It is read anew each time, and is empty on all ranks but 0."""
+        if not self._depth and get_ident() == self._training_thread:
+            self._catch_up()
         try:
             self._depth += 1  # A flush from a signal handler would show the waiting rows twice.
             return run_of(self._session.contents() if self._session else self._writer.contents())
@@ -86,6 +90,10 @@ class FrontEnd:
             self._write_last_workbook()
 
     @with_session
+    def _catch_up(self, session: Session) -> None:
+        session.catch_up()
+
+    @with_session
     def _flush(self, session: Session) -> None:
         session.flush(workbook=True)
 
@@ -94,6 +102,7 @@ class FrontEnd:
         session.before_apply(optimizer)
 
     def _begin(self, session: Session) -> None:
+        self._training_thread = get_ident()
         self._step_hooks = call_before_use(session.loop.optimizers(), self._before_apply)
         self._session, self._writer, self._is_alone = session, session.writer, session.ranks.size == 1
         # Unlike atexit, this also runs when a worker process ends, where Lightning calls no hook.

@@ -1,11 +1,11 @@
 """The half of a run that touches the live model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from ..diagnosis.evidence import Batches, Observation
+from ..diagnosis.evidence import Batches
 from ..model.inventory import Inventory
 from ..options import Options
 from ..signals import SIGNALS
@@ -15,20 +15,30 @@ from ..step.reading import Reading
 from ..step.signal import Signal
 from ..step.step import Step
 from ..step.window import Window
+from ..tensors import devices
 from ..tensors.scaling import is_still_scaled
+from .audience import Audience
 from .schedule import Schedule
 
 # Whether a rule asks for the rows of this optimizer's step, though it is no sample.
-WantsRows = Callable[[int, Observation], bool]
+WantsRows = Callable[[Reading, int], bool]
 
 
 class Measurer:
-    """The signals of a run, with what they measure and when. It turns a window of batches into a `Step`."""
+    """The signals of a run, with what they measure and when. It turns a window of batches into a `Step`.
+
+    Attributes:
+        awake: The signals that are told of the current batch.
+    """
+
+    awake: Audience
+    _sleepers: Audience
 
     def __init__(self, options: Options, loop: Loop, step: int, state: Mapping[str, Any]) -> None:
         self._options, self._loop = options, loop
         self._registered = [signal for kind in SIGNALS if (signal := kind(options, loop)).is_wanted]
-        self._looking_ahead = [signal for signal in self._registered if signal.looks_ahead]
+        self._looking_ahead = Audience(signal for signal in self._registered if signal.looks_ahead)
+        self._sleepless = Audience(signal for signal in self._registered if not signal.sleeps)
         for signal in self._registered:
             if (saved := state.get("signals", {}).get(type(signal).__name__)) is not None:
                 signal.restore(saved)
@@ -39,44 +49,38 @@ class Measurer:
             loop.every_n_steps, options.flush_every_n_steps, step, optimizers, state.get("schedule", {})
         )
         self.sees_every_step = options.guard or loop.every_n_steps == 1
+        # All ranks agree on this, as they must: only a step that is judged at once can ask for rows.
+        self._judges_late = options.on_nonfinite == "warn" and devices.is_cuda(loop.device())
         self._window = Window()
         self._reading: Reading | None = None
         self._had_backward = False
         self.batch: Batches | None = None
 
-    def tell(self, event: Callable[[Signal], None], signals: Sequence[Signal] = ()) -> None:
-        """Call these signals, by default all. An optional one that fails costs only itself."""
-        for signal in signals or self.signals:
-            try:
-                if not signal.has_failed:
-                    event(signal)
-            except Exception as error:
-                signal.fail(error)
-
     def start_window(self) -> None:
         self._window = Window()
-        self.tell(lambda signal: signal.start_window())
+        self.awake.tell(Signal.start_window)
 
     def before_forward(self) -> None:
         self._refresh_selection()
-        if self._were_gradients_dropped():
-            self.start_window()
         if not self._loop.is_manual:  # There, a batch counts only if it has a backward.
             self._window.add_batch(self.batch)
-        may_be_due = self.schedule.is_any_due
-        self.tell(lambda signal: signal.before_forward(self.selection, may_be_due))
+        elif self._were_gradients_dropped():
+            self.start_window()
+        if may_be_due := self.schedule.is_any_due:
+            self._wake()
+        self.awake.tell(Signal.before_forward, self.selection, may_be_due)
 
     def before_backward(self, loss: Tensor) -> None:
         self._reading, self._had_backward = None, True
-        if self._were_gradients_dropped():
+        if self._loop.is_manual and self._were_gradients_dropped():
             self._window.forget_losses()
         self._window.add_batch(self.batch)
-        self.tell(lambda signal: signal.before_backward(loss))
+        self.awake.tell(Signal.before_backward, loss)
 
     def add_loss(self, loss: Tensor | float) -> None:
         if self.is_watching:
             self._window.add_loss(loss)
-            self.tell(lambda signal: signal.with_loss(loss))
+            self.awake.tell(Signal.with_loss, loss)
 
     def add_scalars(self, scalars: Mapping[str, Tensor | float]) -> None:
         if self.is_watching:
@@ -85,20 +89,12 @@ class Measurer:
     def read_gradients(self, wants_rows: WantsRows, *, is_scaled: bool) -> Reading:
         """In full for a sample. Otherwise the norms, and then in full if a rule asks for this step's rows."""
         self._refresh_selection()
-        may_be_due, optimizers = self.schedule.is_any_due, range(len(self.selection.by_optimizer))
-        with_bins = "histogram" in self._options.stats and self._options.tracks("grad")
-        audience = self.signals if self.is_watching else self._looking_ahead
-
-        def read(is_full: bool) -> Reading:
-            how = {"is_full": is_full, "is_scaled": is_scaled, "with_bins": is_full and with_bins}
-            reading = Reading(self._loop, self.selection, self._window, ahead=self._ahead, **how)
-            self.tell(lambda signal: signal.with_gradients(reading, may_be_due), audience)
-            return reading
-
-        self._reading = reading = read(is_full=may_be_due)
-        is_guarding = self._options.guard and not may_be_due
-        if is_guarding and any(wants_rows(each, self._seen(reading, each)) for each in optimizers):
-            self._reading = reading = read(is_full=True)
+        may_be_due = self.schedule.is_any_due
+        reading = self._read(may_be_due, is_full=may_be_due, is_scaled=is_scaled)
+        if self._options.guard and not (may_be_due or self._judges_late):
+            for optimizer in range(len(self.selection.by_optimizer)):
+                if wants_rows(reading, optimizer):
+                    return self._read(may_be_due, is_full=True, is_scaled=is_scaled)
         return reading
 
     def measure(self, optimizer: int, epoch: int, wants_rows: WantsRows) -> Step | None:
@@ -115,25 +111,35 @@ class Measurer:
                 )
                 reading = self.read_gradients(wants_rows, is_scaled=is_scaled)
                 had_backward = self._had_backward or self._loop.is_plain
-            step = new = Step(
+            is_late = self._judges_late and not is_due
+            step = Step(
                 self.schedule.step,
                 epoch,
                 optimizer,
                 self._window,
                 reading,
-                reading.trainable(optimizer),
+                self.selection.trainable(optimizer),
                 is_due=is_due,
                 is_checked=is_observed and (self.schedule.take_check(optimizer) or not self.sees_every_step),
-                is_recorded=is_due
-                or (reading.is_full and wants_rows(optimizer, self._seen(reading, optimizer))),
+                is_recorded=is_due or (reading.is_full and not is_late and wants_rows(reading, optimizer)),
+                is_late=is_late,
                 had_backward=had_backward,
             )
-            self.tell(lambda signal: signal.before_update(new), () if is_observed else self._looking_ahead)
+            if step.is_checked or step.is_recorded:
+                self._wake()
+            (self.awake if is_observed else self._looking_ahead).tell(Signal.before_update, step)
         if reading:
             reading.used_by.add(optimizer)
         self._had_backward = False
         self.start_window()
         return step if is_observed else None
+
+    def end_batch(self) -> None:
+        self.awake.tell(Signal.end_batch)
+        if self.awake is self._sleepless or self.schedule.is_any_due:
+            return
+        if not any(signal.is_waiting and not signal.has_failed for signal in self._sleepers.signals):
+            self.awake = self._sleepless
 
     def state(self) -> dict[str, Any]:
         states = {type(signal).__name__: signal.state() for signal in self._registered}
@@ -144,7 +150,7 @@ class Measurer:
 
     def close(self) -> None:
         self._reading = None
-        for signal in self.signals:
+        for signal in self.everyone.signals:
             signal.close()
         self.start_window()
 
@@ -159,24 +165,46 @@ class Measurer:
 
     @property
     def _ahead(self) -> list[int]:
-        return self.schedule.ahead if self._looking_ahead else []
+        return self.schedule.ahead if self._looking_ahead.signals else []
 
     def _select(self) -> None:
         inventory = Inventory(self._loop.model, self._loop.optimizers())
         self.selection = self._options.select(inventory, as_one=self._loop.is_plain)
         self.status = ParameterStatus(self._options, self._loop, self.selection)
-        self.signals = [*self._registered, self.status]
+        self.awake = self.everyone = Audience([*self._registered, self.status])
+        self._sleepers = Audience(signal for signal in self.everyone.signals if signal.sleeps)
+
+    def _wake(self) -> None:
+        if self.awake is not self.everyone:
+            self.awake = self.everyone
+            self._sleepers.tell(Signal.start_window)
+
+    def _read(self, may_be_due: bool, *, is_full: bool, is_scaled: bool) -> Reading:
+        with_bins = is_full and "histogram" in self._options.stats and self._options.tracks("grad")
+        self._reading = reading = Reading(
+            self._loop,
+            self.selection,
+            self._window,
+            is_full=is_full,
+            is_scaled=is_scaled,
+            with_bins=with_bins,
+            ahead=self._ahead,
+        )
+        if is_full:
+            self._wake()
+        (self.awake if self.is_watching else self._looking_ahead).tell(
+            Signal.with_gradients, reading, may_be_due
+        )
+        return reading
 
     def _refresh_selection(self) -> None:
         if not self.selection.inventory.is_current(self._loop.optimizers()):
             earlier = self.status
+            self._wake()
             self._select()
             self.status.continue_from(earlier)
             self.schedule.set_optimizers(len(self.selection.by_optimizer))
 
     def _were_gradients_dropped(self) -> bool:
         """Whether the user has cleared all gradients since the last backward, as for a bad batch."""
-        return self._loop.is_manual and self._window.loss_count > 0 and self.selection.inventory.is_cleared()
-
-    def _seen(self, reading: Reading, optimizer: int) -> Observation:
-        return reading.observation(optimizer, self.schedule.step, reading.trainable(optimizer))
+        return self._window.loss_count > 0 and self.selection.inventory.is_cleared()

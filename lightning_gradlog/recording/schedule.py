@@ -65,7 +65,7 @@ class Schedule:
 
     @property
     def is_any_due(self) -> bool:
-        return any(map(self.is_due, range(len(self._counts))))
+        return self.is_due(0) if len(self._counts) == 1 else any(map(self.is_due, range(len(self._counts))))
 
     def advance(self, optimizer: int) -> None:
         own = self._counts[optimizer]

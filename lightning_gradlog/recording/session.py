@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
@@ -20,11 +20,14 @@ from ..options import Options
 from ..schema import SCALARS, Finding, Records
 from ..signals.evidence.nan_origin import NanOrigin, is_about_nan
 from ..step.loop import Loop
+from ..step.reading import Reading
+from ..step.signal import Signal
 from ..step.step import Step
 from ..storage.contents import LogContents
 from ..storage.metadata import Metadata
-from ..tensors.measure import Numbers
+from ..tensors.pending import NamedNumbers
 from ..version import __version__
+from .backlog import Backlog
 from .gaps import GapWatch
 from .measurer import Measurer
 from .messages import Messages
@@ -48,6 +51,9 @@ class Session:
         )
         self._diagnosis = Diagnosis(sight, start.state.get("doctor"), start.step, options.ignore)
         self._gaps = GapWatch()
+        # With several ranks, a row that waits is lost if another rank fails.
+        self._backlog = Backlog(self._diagnosis.calm_below, in_batches=self.ranks.size == 1)
+        self._judged: Step | None = None  # Until its last rows are written.
         self._awaiting_optimizer: Step | None = None
         self._awaiting_update: Step | None = None
         self._last_recorded: tuple[int, int] | None = None  # In this batch, with its epoch.
@@ -77,39 +83,43 @@ class Session:
         self.log_loss(loss)
 
     def after_backward(self, *, may_step: bool) -> None:
-        self._measurer.tell(lambda signal: signal.after_backward())
+        self._measurer.awake.tell(Signal.after_backward)
         if may_step and self._measurer.needs_gradients:
-            self._measurer.read_gradients(self._diagnosis.wants_rows, is_scaled=True)
+            self._measurer.read_gradients(self._wants_rows, is_scaled=True)
 
-    def before_step(self, optimizer: int, epoch: int) -> Step | None:
-        """Returns the step that this optimizer is about to take, unless nothing of it is measured."""
+    def before_step(self, optimizer: int, epoch: int) -> None:
         self._conclude()
         self.after_step()
         self._has_stepped = True
-        if step := self._measurer.measure(optimizer, epoch, self._diagnosis.wants_rows):
+        step = self._measurer.measure(optimizer, epoch, self._wants_rows)
+        is_waiting = step is None or self._backlog.keep(step)
+        if step and not is_waiting:
+            self.catch_up()
             self._judge(step)
+        self._awaiting_optimizer = step if step and (step.is_checked or not is_waiting) else None
         if not self.loop.optimizers():
             self._conclude()
         self._schedule.advance(optimizer)
         self._gaps.note_step(optimizer)
-        self._warn_of_findings()
+        if not is_waiting:
+            self._warn_of_findings()
+        elif step and step.is_late:
+            self.catch_up(without_waiting=True)
         if step and step.is_recorded:
             self._awaiting_update, self._last_recorded = step, (step.number, step.epoch)
             if not step.awaits_update:
                 self.after_step()
         if self.loop.is_manual:  # This batch may hold another step.
             self._measurer.before_forward()
-        return step
 
     def before_apply(self, optimizer: Optimizer) -> None:
         """This optimizer has its final gradients, and has yet to use them."""
         if (step := self._awaiting_optimizer) and list(self.loop.stepping(step.optimizer)) == [optimizer]:
             # A fused optimizer divides the loss scale out by itself.
             scale = getattr(optimizer, "grad_scale", None)
-            self._measurer.tell(
-                lambda signal: signal.with_applied_gradients(step, 1.0 if scale is None else scale)
-            )
-            step.finish()
+            self._measurer.everyone.tell(Signal.with_applied_gradients, step, 1.0 if scale is None else scale)
+            if step is self._judged:
+                step.finish()
         self._conclude()
 
     def pass_over_step(self, optimizer: int) -> None:
@@ -119,7 +129,7 @@ class Session:
     def after_step(self) -> None:
         step, self._awaiting_update = self._awaiting_update, None
         if step:
-            self._measurer.tell(lambda signal: signal.after_update(step))
+            self._measurer.everyone.tell(Signal.after_update, step)
             step.finish()
             self._write(step)
             if step.tensor_parts:
@@ -130,33 +140,58 @@ class Session:
         """Also for a batch that was cut short, before whatever follows it."""
         if not self.loop.is_plain:  # There, the optimizer is yet to come.
             self._conclude()
-        self._measurer.tell(lambda signal: signal.end_batch())
+        self._measurer.end_batch()
         if self._schedule.take_flush():
-            self.flush()
+            self.catch_up(without_waiting=True)
+            self._write_log()
+
+    # Judging a step
+
+    def catch_up(self, *, without_waiting: bool = False, quietly: bool = False) -> None:
+        """Judge the steps that have waited. This runs no collective."""
+        for step in self._backlog.take(without_waiting=without_waiting):
+            self._judge(step)
+            self._write_judged()
+            if not quietly:
+                self._warn_of_findings()
+
+    def _wants_rows(self, reading: Reading, optimizer: int) -> bool:
+        if self._backlog.is_calm(reading, optimizer):
+            return False
+        self.catch_up()
+        seen = reading.observation(optimizer, self._schedule.step, reading.selection.trainable(optimizer))
+        return self._diagnosis.wants_rows(optimizer, seen)
 
     def _judge(self, step: Step) -> None:
         """Wait for a step's numbers, write its rows and show it to the rules. This needs only the step."""
         step.finish()
-        self._awaiting_optimizer = step
+        self._judged = step
+        if not (step.had_backward or step.is_empty) and step.gradients.applied.any():
+            self.loop.on_bare_step()
         if step.is_recorded:
-            self._messages.announce(step, self._measurer.signals)
+            self._messages.announce(step, self._measurer.everyone.signals)
             self._write(step)
             is_fatal = self._options.on_nonfinite == "raise" and step.gradients.is_spoiled
             if is_fatal or self._diagnosis.wants_rows(step.optimizer, step.gradients):
-                self._measurer.tell(lambda signal: signal.examine(step))
+                self._measurer.everyone.tell(Signal.examine, step)
         if step.is_empty and not self.loop.is_manual:
             self._diagnosis.observe_empty(step.optimizer, step.number)
         trouble = None if step.is_empty else self._diagnosis.observe(step.optimizer, step.observation())
         if trouble and self._options.on_nonfinite == "raise":
             self._diagnosis.news()
             self._conclude()
-            self.flush()
+            self._write_log()
             raise NonFiniteError(trouble)
 
     def _conclude(self) -> None:
-        step, self._awaiting_optimizer = self._awaiting_optimizer, None
+        self._awaiting_optimizer = None
+        if self._judged:
+            self._write_judged()
+
+    def _write_judged(self) -> None:
+        step, self._judged = self._judged, None
         if step:
-            self._measurer.tell(lambda signal: signal.conclude(step))
+            self._measurer.everyone.tell(Signal.conclude, step)
             self._write(step)
 
     # What the loop logs
@@ -175,17 +210,20 @@ class Session:
     def log_after_step(self, scalars: Mapping[str, Tensor | float]) -> None:
         """What is logged late in a batch belongs to that batch's step, if it had one."""
         if scalars and self._last_recorded:
-            self.writer.add(*self._last_recorded, [Records(SCALARS, list(Numbers(scalars).values().items()))])
+            self.writer.add(
+                *self._last_recorded, [Records(SCALARS, list(NamedNumbers(scalars).by_name().items()))]
+            )
         elif not self._has_stepped:
             self.log(scalars)
 
     def log_between_steps(self, step: int, epoch: int, scalars: Mapping[str, Tensor | float]) -> None:
-        self.writer.add_between_steps(step, epoch, Numbers(scalars).values())
+        self.writer.add_between_steps(step, epoch, NamedNumbers(scalars).by_name())
 
     # The log
 
     def flush(self, *, workbook: bool | None = None) -> None:
-        self.writer.flush(self._metadata(), workbook=workbook)
+        self.catch_up()
+        self._write_log(workbook=workbook)
 
     def contents(self) -> LogContents:
         return self.writer.contents(self._metadata())
@@ -201,7 +239,8 @@ class Session:
     def explain_crash(self, error: BaseException) -> None:
         """Distributions and some libraries raise on NaN within the forward, before there is any gradient."""
         if self.ranks.size == 1 and is_about_nan(error):
-            signal = next(each for each in self._measurer.signals if isinstance(each, NanOrigin))
+            self.catch_up(quietly=True)
+            signal = next(each for each in self._measurer.everyone.signals if isinstance(each, NanOrigin))
             if origin := signal.explain(error):
                 self._diagnosis.observe_crash(self._schedule.step, self._measurer.batch, origin)
 
@@ -210,10 +249,14 @@ class Session:
         metadata = self._awaiting_update = None
         try:
             self._conclude()
+            with suppress(Exception) if failed else nullcontext():  # The device may have failed.
+                if failed:
+                    self._backlog.drop_if_stuck()
+                self.catch_up(quietly=True)
             self._measurer.close()
             metadata = replace(self._metadata(finished=not failed), stopped_by=stopped_by)
             if not failed:
-                self._messages.report_silence(self._measurer.signals)
+                self._messages.report_silence(self._measurer.everyone.signals)
         finally:
             self.writer.close("failed" if failed else "finished", metadata)
         self.farewell = partial(self.loop.listener.close, self._schedule.step, metadata.findings)
@@ -224,6 +267,7 @@ class Session:
 
     def _look_for_gaps(self) -> None:
         for optimizer, gap in self._gaps.before_batch(self._measurer.selection, self._schedule.step):
+            self.catch_up()
             self._diagnosis.observe_gap(optimizer, gap)
             self._warn_of_findings()
 
@@ -231,13 +275,16 @@ class Session:
         rows = step.take_rows()
         self.writer.add(step.number, step.epoch, rows)
         if self.writer.is_full:
-            self.flush(workbook=False)
+            self._write_log(workbook=False)
         if step.is_recorded:
             self.loop.listener.take_rows(step.number, rows)
 
+    def _write_log(self, *, workbook: bool | None = None) -> None:
+        self.writer.flush(self._metadata(), workbook=workbook)
+
     def _warn_of_findings(self) -> None:
         if news := self._diagnosis.news():
-            self.flush(workbook=False)
+            self._write_log(workbook=False)
             self.loop.listener.take_findings(self._schedule.step, self._diagnosis.findings())
             self._messages.warn_of(news)
 
@@ -253,7 +300,11 @@ class Session:
             ignored=self._diagnosis.findings(finished=finished, ignored=True),
             selected=self._measurer.selection.count(),
             checks=self._diagnosis.checks(),
-            **{key: value for signal in self._measurer.signals for key, value in signal.metadata().items()},
+            **{
+                key: value
+                for signal in self._measurer.everyone.signals
+                for key, value in signal.metadata().items()
+            },
         )
 
 

@@ -17,8 +17,8 @@ from ..storage.thinning import thinned_contents
 
 # A workbook up to these sizes takes a few tenths of a second, and is written while training waits.
 _QUICK_BYTES, _QUICK_TENSORS = 2 << 20, 500
-# That may cost so many seconds, plus this share of the run's time.
-_SECONDS, _SHARE = 2.0, 0.01
+# After the first, that may cost this share of the run's time.
+_SHARE = 0.01
 # After a helper process has run, the next waits this many times as long.
 _REST = 10
 
@@ -40,7 +40,7 @@ class Workbook:
         self.collect()
         now = time.monotonic()
         if self.is_quick(metadata):
-            if self._seconds < _SECONDS + _SHARE * (now - self._opened):
+            if self._seconds <= _SHARE * (now - self._opened):
                 self.write(metadata, self._log.location.path(".xlsx"))
         elif self._helper is None and now >= self._next_helper and not getattr(sys, "frozen", False):
             self._start_helper(metadata)

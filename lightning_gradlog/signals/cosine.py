@@ -1,6 +1,7 @@
 """The cosine between a sample's gradient and the one before it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ from ..step.loop import Loop
 from ..step.reading import Reading
 from ..step.signal import Signal
 from ..step.step import Step
-from ..tensors.measure import Measurement, measure_products
+from ..tensors.measure import measure_products
+from ..tensors.measurement import Measurement
 from ..tensors.moments import SQUARES, SUM
 
 Copies = Sequence[Tensor | None]
@@ -73,17 +75,14 @@ class Cosine(Signal):
         if before.selection is reading.selection:
             inventory, indices = before.inventory, before.part.indices
             gradients = inventory.gradients(indices)
-            products = inventory.as_shards(
-                measure_products(old, inventory.own_parts(gradients)), indices, gradients
-            )
+            products = inventory.measure(indices, gradients, self.loop.ranks, partial(measure_products, old))
             self._products[optimizer] = before, products
             reading.pending.append(products)
 
     @np.errstate(all="ignore")
     def _finish(self, before: Step, step: Step, measurement: Measurement) -> None:
         old, new = before.reading.result, step.reading.result
-        products = step.inventory.merged(measurement, self.loop.ranks, extremes=False)[:, SUM]
-        products = products / (old.divisor * new.divisor)
+        products = measurement.table[:, SUM] / (old.divisor * new.divisor)
         if before.gradients.skipped or step.gradients.skipped or before.is_empty or step.is_empty:
             return
         sizes = np.sqrt([old.table[step.part.rows, SQUARES], new.table[step.part.rows, SQUARES]])

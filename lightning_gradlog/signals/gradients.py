@@ -9,6 +9,7 @@ from ..step.step import Step
 class Gradients(Signal):
     """The statistics of the gradients, which the step's reading has measured already."""
 
+    sleeps = True
     _copies: dict[int, TensorPart]
 
     @property

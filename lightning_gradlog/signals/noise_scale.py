@@ -52,6 +52,8 @@ class _Means(NamedTuple):
 class NoiseScale(Signal):
     """It measures each micro-batch's gradient in the steps that are sampled."""
 
+    sleeps = True
+
     def __init__(self, options: Options, loop: Loop) -> None:
         super().__init__(options, loop)
         self._means: dict[int, _Means] = {}

@@ -15,6 +15,8 @@ from ..tensors import moments
 class ParameterStatus(Signal):
     """The last recorded gradient of each selected parameter, and whether the others have one at all."""
 
+    sleeps = True
+
     def __init__(self, options: Options, loop: Loop, selection: Selection) -> None:
         super().__init__(options, loop)
         self._selection = selection
@@ -24,6 +26,10 @@ class ParameterStatus(Signal):
         self._unreached: set[int] = set()
         self._sampled: set[int] = set()
         self._update_ratios: dict[str, float] = {}
+
+    @property
+    def is_waiting(self) -> bool:
+        return len(self._sampled) < len(self._selection.by_optimizer)
 
     def continue_from(self, earlier: "ParameterStatus") -> None:
         """Keep what is known of the parameters that were there before the model or an optimizer changed."""

@@ -20,8 +20,9 @@ from ..step.loop import Loop
 from ..step.signal import Signal
 from ..step.step import Step
 from ..tensors.hooks import untraced
-from ..tensors.measure import fetch, measure, measure_products
+from ..tensors.measure import measure, measure_products
 from ..tensors.moments import SQUARES, SUM
+from ..tensors.pending import fetch
 from ..tensors.scaling import loss_scale
 
 # By the name of a term, and then by the index of a parameter.
@@ -61,6 +62,7 @@ def _tell(terms: Mapping[str, Tensor | float]) -> None:
 class RivalLosses(Signal):
     """It sums each term's gradient over micro-batches and ranks, as the step's own gradient is summed."""
 
+    sleeps = True
     _selection: Selection
 
     def __init__(self, options: Options, loop: Loop) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from ..schema import Group
 from ..step.signal import Signal
 from ..step.step import Step
-from ..tensors.measure import Numbers
+from ..tensors.pending import NamedNumbers
 
 
 class Losses(Signal):
@@ -17,30 +17,34 @@ class Losses(Signal):
     A plain loop's scalars are averaged as the loss is.
     """
 
+    sleeps = True
+
     def before_update(self, step: Step) -> None:
         if not step.is_recorded:
             return
-        logged = Numbers(step.window.scalars)
+        logged = NamedNumbers(step.window.scalars)
 
         def finish() -> None:
             if (loss := step.reading.result.loss) is not None:
                 step.rank_means["loss"] = loss
-            (step.rank_means if self.loop.is_plain else step.scalars).update(logged.values())
+            (step.rank_means if self.loop.is_plain else step.scalars).update(logged.by_name())
 
-        step.when_ready(finish, logged.start())
+        step.when_ready(finish, logged)
 
 
 class Scalars(Signal):
     """The learning rates, the total norm and the loss scale, put together with the other scalars."""
 
+    sleeps = True
+
     def before_update(self, step: Step) -> None:
         if not step.is_recorded:
             return
         given = {group.scalar: options.get("lr") for group, options in self._groups(step.optimizer)}
-        rates = Numbers({name: lr for name, lr in given.items() if lr is not None})
+        rates = NamedNumbers({name: lr for name, lr in given.items() if lr is not None})
 
         def finish() -> None:
-            own, seen = rates.values(), step.gradients
+            own, seen = rates.by_name(), step.gradients
             if (norm := step.selected_norm) is not None:
                 own["grad_norm"] = norm
             if seen.scale is not None:
@@ -49,7 +53,7 @@ class Scalars(Signal):
             means = step.rank_means if step.is_due or self.loop.ranks.size == 1 else {}
             step.scalars = means | {name: own[name] for name in own if name not in means} | step.scalars
 
-        step.when_ready(finish, rates.start())
+        step.when_ready(finish, rates)
 
     def metadata(self) -> dict[str, Any]:
         turns = range(1 if self.loop.is_plain else len(self.loop.optimizers()))

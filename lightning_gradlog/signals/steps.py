@@ -13,8 +13,8 @@ from ..step.loop import Loop
 from ..step.signal import Signal
 from ..step.step import Step
 from ..storage.tally import Tally
-from ..tensors.measure import measure_numbers
-from ..tensors.moments import SQUARES, SUM
+from ..tensors.measure import measure_norms
+from ..tensors.pending import Numbers
 
 # In bfloat16, a clipped norm is this far from the clip value.
 _ROUNDING = 0.02
@@ -29,13 +29,13 @@ class Steps(Signal):
         self._max_norm = loop.max_norm if loop.clips_as_told else None
 
     def before_update(self, step: Step) -> None:
-        groups = (
+        groups = [
             group for optimizer in self.loop.stepping(step.optimizer) for group in optimizer.param_groups
-        )
-        rate = next(groups, {}).get("lr")
+        ]
+        rate = groups[0].get("lr") if groups else None
         if isinstance(rate, Tensor):
-            number = measure_numbers([rate])
-            step.when_ready(lambda: setattr(step, "lr", float(number.table[0, SUM])), number)
+            number = Numbers([rate])
+            step.when_ready(lambda: setattr(step, "lr", number.values()[0]), number)
         elif rate is not None:
             step.lr = float(rate)
 
@@ -45,12 +45,11 @@ class Steps(Signal):
         inventory, part = step.inventory, step.part
         indices = [i for i, is_held in zip(part.indices, part.layers.in_optimizer, strict=True) if is_held]
         indices += part.others
-        norms = inventory.measure(indices, inventory.gradients(indices), norms_only=True)
-        scale = measure_numbers([divisor])
+        norms = inventory.measure(indices, inventory.gradients(indices), self.loop.ranks, measure_norms)
+        scale = Numbers([divisor])
 
         def finish() -> None:
-            squares = inventory.merged(norms, self.loop.ranks, extremes=False)[:, SQUARES]
-            step.applied_norm = float(np.sqrt(squares.sum()) / scale.table[0, SUM])
+            step.applied_norm = float(np.sqrt(norms.squares().sum()) / scale.values()[0])
 
         step.when_ready(finish, norms, scale)
 
@@ -60,10 +59,11 @@ class Steps(Signal):
         total = None if step.is_empty and not step.total_norm else step.total_norm
         applied = None if seen.skipped or total is None else self._applied(total, step.applied_norm)
         first, number = (batches.first, batches.number) if batches else (None, None)
-        flags = seen.skipped, (seen.nonfinite & seen.has_grad).any()
+        flags = seen.skipped, seen.has_nonfinite
         row = first, number, step.optimizer, step.lr, loss, step.selected_norm, total, applied, *flags
         step.rows.append(Records(STEPS, [row]))
-        self._tallies += [Tally() for _ in range(step.optimizer + 1 - len(self._tallies))]
+        while len(self._tallies) <= step.optimizer:
+            self._tallies.append(Tally())
         self._tallies[step.optimizer].set_max_norm(self._max_norm, step.number)
         self._tallies[step.optimizer].add(
             step.number, step_in_words(step.number, batches), loss, total, applied

@@ -1,6 +1,7 @@
 """The rows of the kind `update`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,13 @@ from ..step.parts import parameter_parts
 from ..step.signal import Signal
 from ..step.step import Step
 from ..tensors import foreach, moments, sharding
+from ..tensors.measure import measure
 
 
 class Updates(Signal):
     """The statistics of what an optimizer step does to the weights."""
 
+    sleeps = True
     _before: "_WeightCopy | None" = None
 
     @property
@@ -31,12 +34,14 @@ class Updates(Signal):
         if before is None or not before.indices:
             return
         indices, changes, ranks = before.indices, before.changes(), self.loop.ranks
-        measurement = step.inventory.measure(indices, changes, bin_unit=self.options.bin_unit)
+        measurement = step.inventory.measure(
+            indices, changes, ranks, partial(measure, bin_unit=self.options.bin_unit)
+        )
         if step.is_due:
             step.tensor_parts += parameter_parts("update", step.selection, ranks, indices, changes).values()
 
         def finish() -> None:
-            table = step.inventory.merged(measurement, ranks)
+            table = measurement.table
             step.add_parameter_statistics("update", indices, table)
             for index, size in zip(indices, moments.rms(table).tolist(), strict=True):
                 if step.weight_rms[index]:

@@ -32,6 +32,7 @@ class Loop:
     Attributes:
         device: Where the loss scale is.
         scaler: The gradient scaler, if there is one.
+        scales_loss: The losses that the loop reports have the loss scale in them.
         is_plain: A hand-written loop. Its optimizers step as one, and it reports no backward or validation.
         is_manual: The user's code runs between the backward and the step.
         accumulation: What the loop divides each loss by, if that is known.
@@ -42,6 +43,7 @@ class Loop:
         clips_as_told: Nothing is known to change the gradients otherwise, so their norm can be worked out.
         batch: The batch that is being trained on, if the loop tells.
         replay: Computes that batch's loss once more, if the loop can.
+        on_bare_step: Is called for a step with gradients that came from no reported backward.
         identity: What else the log should say of the run, such as its name in the user's logger.
         hyperparameters: What tells this run from the others of a sweep, as JSON values.
         listener: Is told of the samples, the findings and the workbook.
@@ -53,6 +55,7 @@ class Loop:
     every_n_steps: int
     device: Callable[[], torch.device]
     scaler: Any = None
+    scales_loss: bool = False
     is_plain: bool = False
     is_manual: bool = False
     accumulation: Callable[[], int | None] = lambda: None
@@ -63,6 +66,7 @@ class Loop:
     clips_as_told: bool = False
     batch: Callable[[], object] = lambda: None
     replay: Callable[[], torch.Tensor] | None = None
+    on_bare_step: Callable[[], None] = lambda: None
     identity: dict[str, str] = field(default_factory=dict)
     hyperparameters: dict[str, Any] = field(default_factory=dict)
     listener: Listener = field(default_factory=Listener)

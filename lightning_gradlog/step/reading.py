@@ -1,18 +1,18 @@
 """The gradients after a backward, measured before anything can clip them."""
 
+import math
 import weakref
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
-
-import numpy as np
 
 from ..diagnosis.evidence import Observation
 from ..model.selection import Selection
 from ..schema import Floats, Mask
 from ..tensors import moments
-from ..tensors.measure import fetch, measure_numbers
-from ..tensors.moments import NONFINITE, SEEN, SQUARES, SUM
+from ..tensors.measure import measure, measure_norms
+from ..tensors.moments import NONFINITE, SEEN, SQUARES
+from ..tensors.pending import Numbers, Pending, fetch
 from ..tensors.scaling import loss_scale
 from .loop import Loop
 from .window import Window
@@ -37,7 +37,7 @@ class Result(NamedTuple):
 
 
 class Reading:
-    """A measurement of all selected gradients. It starts at once, and only `result` waits for it.
+    """A measurement of all selected gradients. It starts at once, and only its results wait for it.
 
     One reading can serve several optimizers, if they step after the same backward.
 
@@ -66,52 +66,52 @@ class Reading:
         self.selection, self.is_full, self._loop, self._is_scaled = selection, is_full, loop, is_scaled
         self.is_manual, self.ahead = loop.is_manual, ahead
         self.used_by: set[int] = set()
+        self._bounds: dict[int, float] = {}
         self._observations: dict[int, Observation] = {}
-        inventory, scale = selection.inventory, loss_scale(loop.scaler, loop.device)
+        inventory, ranks, scale = selection.inventory, loop.ranks, loss_scale(loop.scaler, loop.device)
         gradients = inventory.gradients(selection.indices)
         # Under manual optimization, the user's code can replace them before the step.
         self._gradients = [g if g is None else weakref.ref(g) for g in gradients] if loop.is_manual else None
         unit = (scale if is_scaled and scale is not None else 1.0) if with_bins else None
-        self._selected = inventory.measure(
-            selection.indices, gradients, norms_only=not is_full, bin_unit=unit
-        )
+        how = partial(measure, bin_unit=unit) if is_full else measure_norms
+        self._selected = inventory.measure(selection.indices, gradients, ranks, how)
         self._has_scale = scale is not None
-        self._numbers = measure_numbers([1.0 if scale is None else scale, *window.losses])
+        self._numbers = Numbers([1.0 if scale is None else scale, *window.losses])
         count, accumulation = window.loss_count, loop.accumulation()
         self._loss_factor = (accumulation / count if accumulation else 1) if count else None
-        self.pending = [self._selected, self._numbers]
+        self.pending: list[Pending] = [self._selected, self._numbers]
 
         # Clipping and a loss scaler go by all gradients, selected or not.
-        self._others = selection.others if is_full or self._has_scale or loop.max_norm else []
-        if self._others:
-            self._rest = inventory.measure(self._others, inventory.gradients(self._others), norms_only=True)
+        self._others = others = selection.others if is_full or self._has_scale or loop.max_norm else []
+        if others:
+            self._rest = inventory.measure(others, inventory.gradients(others), ranks, measure_norms)
             self.pending.append(self._rest)
-            if loop.is_manual:  # The user's clipping would spoil a second look.
-                fetch(self.pending)
 
     @cached_property
-    @np.errstate(all="ignore")  # A scale that halves for ever ends at zero.
     def result(self) -> Result:
-        """For a sharded model, this is a collective."""
         fetch(self.pending)
-        inventory, ranks = self.selection.inventory, self._loop.ranks
-        scale, losses = self._numbers.table[0, SUM], self._numbers.table[1:, SUM]
-        loss = float(losses.sum() / (1 if self._loop.is_plain else scale))
-        divisor = scale if self._is_scaled else 1.0
-        table = inventory.merged(self._selected, ranks, extremes=self.is_full)
-        others = None
+        scale, *losses = self._numbers.values()
+        divisor, table, others, loss = scale if self._is_scaled else 1.0, self._selected.table, None, None
         if self._others:
-            others = moments.empty(len(inventory.tensors))
-            others[self._others] = moments.divided(
-                inventory.merged(self._rest, ranks, extremes=False), divisor
-            )
-        return Result(
-            table=table if divisor == 1 else moments.divided(table, divisor),
-            scale=float(scale) if self._has_scale else None,
-            divisor=float(divisor),
-            loss=None if self._loss_factor is None else loss * self._loss_factor,
-            others=others,
-        )
+            others = moments.empty(len(self.selection.inventory.tensors))
+            others[self._others] = moments.divided(self._rest.table, divisor)
+        if self._loss_factor is not None:
+            loss = _quotient(sum(losses), scale if self._loop.scales_loss else 1) * self._loss_factor
+        table = table if divisor == 1 else moments.divided(table, divisor)
+        return Result(table, scale if self._has_scale else None, divisor, loss, others)
+
+    def norm_at_most(self, optimizer: int) -> float:
+        """A bound on the total norm that the rules will see, for less work. NaN if anything is not finite."""
+        if (bound := self._bounds.get(optimizer)) is None:
+            fetch(self.pending)
+            squares, parts = self._selected.squares(), self.selection.by_optimizer
+            bound = sum((squares if len(parts) == 1 else squares[parts[optimizer].rows]).tolist()) ** 0.5
+            if self._has_scale and self._is_scaled:
+                bound = _quotient(bound, self._numbers.values()[0])
+            if self._others:
+                bound += 0 * float(self._rest.squares().sum())
+            self._bounds[optimizer] = bound
+        return bound
 
     def serves(self, optimizer: int) -> bool:
         """Whether these are the gradients that the optimizer is about to apply, give or take clipping."""
@@ -124,18 +124,13 @@ class Reading:
         now = inventory.gradients(part.indices)
         return all((old and old()) is new for old, new in zip(then, now, strict=True))
 
-    def trainable(self, optimizer: int) -> Mask:
-        """Which of the optimizer's selected parameters require a gradient as of now."""
-        tensors, part = self.selection.inventory.tensors, self.selection.by_optimizer[optimizer]
-        return np.array([tensors[index].requires_grad for index in part.indices], dtype=bool)
-
     def observation(self, optimizer: int, step: int, trainable: Mask) -> Observation:
         """What the gradients alone tell the rules."""
         known = self._observations.get(optimizer)
-        if known and known.step == step and np.array_equal(known.trainable, trainable):
+        if known and known.step == step and known.trainable is trainable:
             return known
         part, result = self.selection.by_optimizer[optimizer], self.result
-        table = result.table[part.rows]
+        table = result.table if len(part.rows) == len(result.table) else result.table[part.rows]
         nonfinite = table[:, NONFINITE] > 0
         skipped = result.scale is not None and (
             bool((nonfinite & part.layers.in_optimizer).any())
@@ -154,3 +149,8 @@ class Reading:
             skipped=skipped,
         )
         return observation
+
+
+def _quotient(value: float, scale: float) -> float:
+    """A scale that halves for ever ends at zero."""
+    return value / scale if scale else math.nan

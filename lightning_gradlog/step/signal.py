@@ -9,7 +9,7 @@ from torch import Tensor
 from ..model.selection import Selection
 from ..notices import warn
 from ..options import Options
-from ..tensors.measure import Measurement
+from ..tensors.pending import Pending
 from .loop import Loop
 from .reading import Reading
 from .step import Step
@@ -22,11 +22,13 @@ class Signal:
     function for `Step.when_ready`, which in turn must not look at live tensors.
 
     Attributes:
+        sleeps: It is not called for a step that is not due, checked or recorded, unless it `is_waiting`.
         looks_ahead: It needs the gradients of the step before each sample, also without the guard.
         purpose: Makes it optional: if it fails, a warning says that this is lost, and the run goes on.
             Not for a signal with a collective, which every rank must run.
     """
 
+    sleeps: ClassVar[bool] = False
     looks_ahead: ClassVar[bool] = False
     purpose: ClassVar[str | None] = None
     has_failed = False
@@ -38,6 +40,11 @@ class Signal:
     def is_wanted(self) -> bool:
         """If not, it is never called."""
         return True
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether it needs the next step, whatever kind that is."""
+        return False
 
     def start_window(self) -> None:
         """The micro-batches so far belong to no coming step."""
@@ -70,7 +77,7 @@ class Signal:
         """The optimizer is about to use the gradients, after any clipping. Not every step gets here."""
 
     def conclude(self, step: Step) -> None:
-        """Nothing more will be known of this step's gradients. No collective may run here."""
+        """Nothing more will be known of this step, which may be over. No collective may run here."""
 
     def after_update(self, step: Step) -> None:
         """For recorded steps only. Set `step.awaits_update` if the weights must be the new ones by then."""
@@ -119,23 +126,29 @@ class Signal:
 class DelayedSignal(Signal):
     """A signal for checked steps, whose numbers come with the optimizer's next step and cost no transfer."""
 
+    sleeps = True
+
     def __init__(self, options: Options, loop: Loop) -> None:
         super().__init__(options, loop)
-        self._waiting: dict[int, tuple[Step, Callable[[Step], None], tuple[Measurement, ...]]] = {}
+        self._waiting: dict[int, tuple[Step, Callable[[Step], None], tuple[Pending, ...]]] = {}
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
 
     def check(self, step: Step) -> None:
         """Start the work for a checked step, and hand it to `with_next_step`."""
 
-    def with_next_step(self, step: Step, deliver: Callable[[Step], None], *measurements: Measurement) -> None:
+    def with_next_step(self, step: Step, deliver: Callable[[Step], None], *results: Pending) -> None:
         """Have `deliver` called with that step once these have arrived, unless the selection has changed."""
-        self._waiting[step.optimizer] = step, deliver, measurements
+        self._waiting[step.optimizer] = step, deliver, results
 
     def with_gradients(self, reading: Reading, may_be_due: bool) -> None:
-        reading.pending += [each for *_, measurements in self._waiting.values() for each in measurements]
+        reading.pending += [each for *_, results in self._waiting.values() for each in results]
 
     def before_update(self, step: Step) -> None:
-        earlier, deliver, measurements = self._waiting.pop(step.optimizer, (None, None, ()))
+        earlier, deliver, results = self._waiting.pop(step.optimizer, (None, None, ()))
         if earlier and deliver and earlier.selection is step.selection:
-            step.when_ready(self.sparing(partial(deliver, step)), *measurements)
+            step.when_ready(self.sparing(partial(deliver, step)), *results)
         if step.is_checked:
             self.check(step)

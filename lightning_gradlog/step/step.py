@@ -1,7 +1,8 @@
 """One optimizer step: the work that was started for it, and the rows and evidence that come of it."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +11,9 @@ import numpy as np
 from ..diagnosis.evidence import Observation
 from ..schema import SCALARS, Floats, Histograms, Mask, Records, Rows, Statistics
 from ..tensors import moments
-from ..tensors.measure import Measurement, fetch
+from ..tensors.devices import Download
 from ..tensors.moments import BINS, COUNT, SEEN, SQUARES
+from ..tensors.pending import Pending, fetch
 from .parts import TensorPart
 from .reading import Reading
 from .window import Window
@@ -27,6 +29,7 @@ class Step:
         is_due: The schedule samples this step. All ranks agree on that.
         is_checked: The rules get their costlier evidence from it: often at first, and rarely later.
         is_recorded: It gets rows, because it is due or because a rule has asked for them.
+        is_late: It is judged during the next step, so that nothing waits for the device.
         had_backward: The loop has reported the backward that led to it.
         awaits_update: A signal has more to measure once the optimizer has stepped.
         rank_means: Scalars that are averaged over ranks in a due step.
@@ -48,6 +51,7 @@ class Step:
     is_due: bool
     is_checked: bool
     is_recorded: bool
+    is_late: bool
     had_backward: bool
     awaits_update: bool = False
 
@@ -63,7 +67,7 @@ class Step:
     weight_rms: dict[int, float] = field(default_factory=dict)
     update_ratios: dict[str, float] = field(default_factory=dict)
     _finishers: list[Callable[[], None]] = field(default_factory=list)
-    _pending: list[Measurement] = field(default_factory=list)
+    _pending: list[Pending] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.selection = self.reading.selection
@@ -74,10 +78,14 @@ class Step:
     def trainable_indices(self) -> list[int]:
         return [index for index, is_on in zip(self.part.indices, self.trainable, strict=True) if is_on]
 
-    def when_ready(self, finish: Callable[[], None], *measurements: Measurement) -> None:
+    def when_ready(self, finish: Callable[[], None], *results: Pending) -> None:
         """Have `finish` called once these have arrived. By then, the model may be a step further."""
         self._finishers.append(finish)
-        self._pending += measurements
+        self._pending += results
+
+    def start_transfer(self) -> list[Download]:
+        """Have all that was started come to the host once it is done."""
+        return fetch([*self.reading.pending, *self._pending], wait=False)
 
     def finish(self) -> None:
         """Wait for all that was started, in one transfer, and let each signal turn its part into results."""
@@ -100,7 +108,7 @@ class Step:
     @property
     def selected_norm(self) -> float | None:
         seen = self.gradients
-        return float(seen.squares[seen.has_grad].sum() ** 0.5) if seen.has_grad.any() else None
+        return sum(squares) ** 0.5 if (squares := seen.squares[seen.has_grad].tolist()) else None
 
     @cached_property
     def total_norm(self) -> float | None:
@@ -109,10 +117,12 @@ class Step:
         if self.part.others and others is None:
             return None
         rest = 0 if others is None else others[self.part.others, SQUARES].sum()
-        return float(np.sqrt(self.gradients.squares[self.gradients.applied].sum() + rest))
+        return math.hypot(self.gradients.total_norm, math.sqrt(rest))
 
     def observation(self) -> Observation:
-        return replace(self.gradients, batches=self.window.batches, **self.evidence)
+        seen = self.gradients
+        vars(seen).update(self.evidence, batches=self.window.batches)
+        return seen
 
     def add_statistics(self, kind: str, names: list[str], table: Floats) -> None:
         """A row for each name, from its moments."""

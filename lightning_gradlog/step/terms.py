@@ -13,7 +13,8 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from ..model.selection import OptimizerPart, Selection
 from ..schema import Floats
 from ..tensors import hooks
-from ..tensors.measure import Measurement, measure
+from ..tensors.measure import measure
+from ..tensors.measurement import Measurement
 from ..tensors.moments import SQUARES, SUM
 from .loop import Loop
 
@@ -126,6 +127,7 @@ class ShardedTerms(Terms):
     def __init__(self, selection: Selection, loop: Loop) -> None:
         super().__init__(selection, loop)
         self._terms: list[Measurement] = []
+        self._replicas: list[Floats] = []
         self._copies: dict[int, Tensor] = {}
 
     @torch.no_grad()
@@ -139,7 +141,8 @@ class ShardedTerms(Terms):
             changes.append(
                 self._copies[index].sub_(part).neg_() if part is not None and index in self._copies else part
             )
-        self._terms.append(self._inventory.as_shards(measure(changes), indices, gradients))
+        self._terms.append(measure(changes))
+        self._replicas.append(self._inventory.replicas(indices, gradients, self._loop.ranks))
         self._copies, changes = {}, []
         self._copies = {
             index: part.to(torch.promote_types(part.dtype, torch.float32), copy=True)
@@ -156,10 +159,11 @@ class ShardedTerms(Terms):
                 "with FSDP2 or tensor parallelism, it needs a Trainer with accumulate_grad_batches of 2 or "
                 "more"
             )
-        joined = Measurement(0)
-        joined.table = np.concatenate([term.table[part.rows] for term in self._terms])
-        joined.shards = [term.shards[row] for term in self._terms if term.shards for row in part.rows]
-        table = self._inventory.merged(joined, self._loop.ranks, extremes=False)
+        table = np.concatenate([term.table[part.rows] for term in self._terms])
+        if (ranks := self._loop.ranks).size > 1:
+            table = ranks.merge(
+                table, np.concatenate([each[part.rows] for each in self._replicas]), extremes=False
+            )
         table = table.reshape(len(self._terms), len(part.rows), table.shape[1])
         if not table[..., SQUARES].any(axis=1).all():
             return "the ranks' gradients are not averaged after each micro-batch"

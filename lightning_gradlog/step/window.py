@@ -6,8 +6,7 @@ from torch import Tensor
 
 from ..diagnosis.evidence import Batches
 from ..tensors import sharding
-from ..tensors.measure import fetch, measure_numbers
-from ..tensors.moments import SUM
+from ..tensors.pending import Numbers, on_host_if_free
 
 _MOST_WAITING = 1024
 
@@ -40,11 +39,11 @@ class Window:
     def add_loss(self, loss: Tensor | float) -> None:
         if isinstance(loss, Tensor) and loss.numel() != 1:
             return
-        self.losses.append(sharding.as_number(loss))
+        number = on_host_if_free(loss) if type(loss) is Tensor else loss
+        self.losses.append(sharding.as_number(number))
         self.loss_count += 1
         if len(self.losses) > _MOST_WAITING:  # A loop whose steps we never see must not fill the memory.
-            fetch([waiting := measure_numbers(self.losses)])
-            self.losses = [sum(waiting.table[:, SUM].tolist())]
+            self.losses = [sum(Numbers(self.losses).values())]
 
     def add_scalars(self, scalars: Mapping[str, Tensor | float]) -> None:
         for name, value in scalars.items():

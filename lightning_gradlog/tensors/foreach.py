@@ -24,7 +24,7 @@ def subtract_from_(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None
             target.neg_().add_(source)
 
 
-def norms(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
+def norms(tensors: Sequence[Tensor], dtype: torch.dtype | None = None, order: float = 2) -> list[Tensor]:
     if hasattr(torch, "_foreach_norm"):
-        return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=dtype))
-    return torch.stack([torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors])
+        return list(torch._foreach_norm(list(tensors), order, dtype=dtype))
+    return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]

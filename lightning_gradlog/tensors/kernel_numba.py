@@ -13,8 +13,8 @@ from torch import Tensor
 
 from .. import bins
 from ..schema import Floats
-from . import moments
-from .moments import ABS_SUM, MAX, NEG_MIN, NONFINITE, SQUARES, SUM, ZEROS
+from . import kernel_torch
+from .moments import ABS_SUM, MAX, NEG_MIN, NONFINITE, RECORD, SQUARES, SUM, ZEROS
 
 _BLOCK = 4 * 66_000  # Quarters that are not a power of two apart do not compete for cache lines.
 _LEAST_PER_THREAD = 1 << 23  # For a few milliseconds after a backward, torch's idle threads hold the cores.
@@ -94,34 +94,48 @@ def _add_singly(values: Any, record: Any) -> None:
 
 
 @_compiled
-def _add_squares(a: Any, b: Any, c: Any, d: Any, record: Any) -> None:
+def _sum_of_squares(a: Any, b: Any, c: Any, d: Any, rest: Any) -> Any:
     of_a = of_b = of_c = of_d = 0.0
     for i in range(a.size):
         of_a, of_b = of_a + np.float64(a[i]) ** 2, of_b + np.float64(b[i]) ** 2
         of_c, of_d = of_c + np.float64(c[i]) ** 2, of_d + np.float64(d[i]) ** 2
-    record[SQUARES] += of_a + of_b + of_c + of_d
+    for value in rest:
+        of_a += np.float64(value) ** 2
+    return of_a + of_b + of_c + of_d
 
 
 @_compiled
-def _reduce_all(addresses: Any, sizes: Any, norms_only: bool, share: int, tables: Any) -> None:
-    """Reduce this thread's share of the blocks into `tables[share]`.
-
-    Memory sets the pace, and it delivers four streams faster than one. So a block is read in quarters.
-    """
-    table, blocks = tables[share], 0
-    for row in range(sizes.size):
-        for start in range(0, sizes[row], _BLOCK):
+def _blocks(layout: Any, share: int, shares: int) -> Any:
+    """This thread's share of the blocks, each with the row of its tensor."""
+    blocks = 0
+    for row in range(layout.shape[1]):
+        values = numba.carray(_pointer(layout[0, row]), layout[1, row])
+        for start in range(0, values.size, _BLOCK):
             blocks += 1
-            if blocks % len(tables) != share:
-                continue
-            values = numba.carray(_pointer(addresses[row]), sizes[row])[start : start + _BLOCK]
-            n = values.size // 4
-            a, b, c, d = values[:n], values[n : 2 * n], values[2 * n : 3 * n], values[3 * n : 4 * n]
-            if norms_only:
-                _add_squares(a, b, c, d, table[row])
-            else:
-                _add_fours(a, b, c, d, table[row])
-            _add_singly(values[4 * n :], table[row])
+            if blocks % shares == share:
+                yield row, values[start : start + _BLOCK]
+
+
+@_compiled
+def _quarters(values: Any) -> Any:
+    """And what is left over. Memory sets the pace, and it delivers four streams faster than one."""
+    n = values.size // 4
+    return values[:n], values[n : 2 * n], values[2 * n : 3 * n], values[3 * n : 4 * n], values[4 * n :]
+
+
+@_compiled
+def _reduce_all(layout: Any, share: int, tables: Any) -> None:
+    tables[share, :, MAX] = tables[share, :, NEG_MIN] = -np.inf
+    for row, block in _blocks(layout, share, len(tables)):
+        a, b, c, d, rest = _quarters(block)
+        _add_fours(a, b, c, d, tables[share, row])
+        _add_singly(rest, tables[share, row])
+
+
+@_compiled
+def _square_all(layout: Any, share: int, totals: Any) -> None:
+    for row, block in _blocks(layout, share, len(totals)):
+        totals[share, row] += _sum_of_squares(*_quarters(block))
 
 
 @_compiled
@@ -143,71 +157,64 @@ def _tally(bits: Any, places: Any, tallies: Any) -> None:
 
 
 @_compiled
-def _tally_all(addresses: Any, sizes: Any, share: int, totals: Any) -> None:
-    places, tallies, blocks = np.empty(_TALLY_RUN, np.uint32), np.empty(4 * _LANE, np.uint32), 0
-    for row in range(sizes.size):
-        bits = numba.carray(_pointer(addresses[row]), sizes[row]).view(np.uint32)
-        for start in range(0, sizes[row], _BLOCK):
-            blocks += 1
-            if blocks % len(totals) != share:
-                continue
-            block = bits[start : start + _BLOCK]
-            tallies[:] = 0
-            for run in range(0, block.size, _TALLY_RUN):
-                _tally(block[run : run + _TALLY_RUN], places, tallies)
-            total = totals[share, row]
-            for lane in range(4):
-                counts = tallies[lane * _LANE :]
-                for place in range(1024):
-                    total[place] += counts[place]
+def _tally_all(layout: Any, share: int, totals: Any) -> None:
+    places, tallies = np.empty(_TALLY_RUN, np.uint32), np.empty(4 * _LANE, np.uint32)
+    for row, block in _blocks(layout, share, len(totals)):
+        bits, total = block.view(np.uint32), totals[share, row]
+        tallies[:] = 0
+        for run in range(0, bits.size, _TALLY_RUN):
+            _tally(bits[run : run + _TALLY_RUN], places, tallies)
+        for lane in range(4):
+            counts = tallies[lane * _LANE :]
+            for place in range(1024):
+                total[place] += counts[place]
 
 
-def reduce(tensors: Sequence[Tensor], *, norms_only: bool) -> Floats:
-    """For each thread, a record of each tensor, less `SEEN` and `COUNT`.
-
-    With `norms_only`, only `SQUARES` is whole.
-    """
-    addresses, sizes, threads = _layout(tensors)
-    tables = moments.empty(threads * len(tensors)).reshape(threads, len(tensors), -1)
-    _in_threads(threads, lambda share: _reduce_all(addresses, sizes, norms_only, share, tables))
-    return tables
+def reduce(tensors: Sequence[Tensor]) -> tuple[Sequence[int], Floats]:
+    tables = _in_threads(_reduce_all, tensors, RECORD)
+    return list(range(len(tensors))) * len(tables), tables.reshape(-1, RECORD)
 
 
-def count_bins(tensors: Sequence[Tensor], unit: float, rows: Sequence[int], counts: Floats) -> list[bool]:
-    """Add the histogram of each tensor divided by `unit` to its row of `counts`. Returns which were counted.
+def squares(tensors: Sequence[Tensor]) -> Floats:
+    return _total(_in_threads(_square_all, tensors))
 
-    The bits of a float32 tell its bin unless it is subnormal, or the unit is no power of two.
-    """
+
+def count_bins(tensors: Sequence[Tensor], unit: Tensor | float) -> Tensor | Floats:
+    """The bits of a float32 tell its bin unless it is subnormal, or the unit is no power of two."""
     fraction, exponent = math.frexp(unit)
     first = 2 * (-126 - (exponent - 1)) - bins.LOWEST  # The bin of the smallest normal number.
     if fraction != 0.5 or not 0 <= first <= bins.PER_SIGN - 508:
-        return [False] * len(tensors)
-    addresses, sizes, threads = _layout(tensors)
-    totals = np.zeros((threads, len(tensors), 1024), np.int64)
-    _in_threads(threads, lambda share: _tally_all(addresses, sizes, share, totals))
-    tallies = (totals[0] if threads == 1 else totals.sum(axis=0)).reshape(-1, 2, 512)
-    is_counted = ~tallies[:, :, 1].any(axis=1)
-    tallies[~is_counted] = 0
-    counts[rows, bins.ZERO] += tallies[:, :, 0].sum(axis=1)
+        return kernel_torch.count_bins(tensors, unit)
+    tallies = _total(_in_threads(_tally_all, tensors, 1024)).reshape(-1, 2, 512)
+    counts = np.zeros((len(tensors), bins.COUNT))
+    counts[:, bins.ZERO] = tallies[:, :, 0].sum(axis=1)
     for sign, side in enumerate((bins.POSITIVE, bins.NEGATIVE)):
-        counts[rows, side.start + first : side.start + first + 508] = tallies[:, sign, 2:510]
-    return list(is_counted)
+        counts[:, side.start + first : side.start + first + 508] = tallies[:, sign, 2:510]
+    if subnormal := np.flatnonzero(tallies[:, :, 1].any(axis=1)).tolist():
+        counts[subnormal] = kernel_torch.count_bins([tensors[row] for row in subnormal], unit).numpy()
+    return counts
 
 
-def _layout(tensors: Sequence[Tensor]) -> tuple[Any, Any, int]:
-    """Their addresses and sizes, and how many threads they are worth."""
-    addresses = np.array([tensor.data_ptr() for tensor in tensors], dtype=np.uint64)
-    sizes = np.array([tensor.numel() for tensor in tensors], dtype=np.int64)
-    return addresses, sizes, max(1, min(torch.get_num_threads(), int(sizes.sum()) // _LEAST_PER_THREAD))
+def _in_threads(work: Callable[[Any, int, Floats], None], tensors: Sequence[Tensor], *shape: int) -> Floats:
+    """For each thread and tensor, a result of this shape.
 
-
-def _in_threads(threads: int, work: Callable[[int], None]) -> None:
-    """Threads of our own, for this call only: numba's pool is not safe across a data loader's fork."""
-    helpers = [Thread(target=work, args=(share,)) for share in range(1, threads)]
+    The threads are our own, and for this call only: numba's pool is not safe across a data loader's fork.
+    """
+    sizes = list(map(Tensor.numel, tensors))
+    layout = np.array([list(map(Tensor.data_ptr, tensors)), sizes], dtype=np.int64)
+    threads = min(torch.get_num_threads(), sum(sizes) // _LEAST_PER_THREAD) or 1
+    results = np.zeros((threads, len(sizes), *shape))
+    helpers = [Thread(target=work, args=(layout, share, results)) for share in range(1, threads)]
     for helper in helpers:
         helper.start()
     try:
-        work(0)
+        work(layout, 0, results)
     finally:
         for helper in helpers:
             helper.join()
+    return results
+
+
+def _total(shares: Floats) -> Floats:
+    total: Floats = shares[0] if len(shares) == 1 else shares.sum(axis=0)
+    return total

@@ -7,35 +7,31 @@ counts are exact in float32.
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from math import inf, prod
+from itertools import compress
+from math import inf, isfinite, prod
+from operator import not_
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .. import bins
-from . import foreach
-from .moments import ABS_SUM, MAX, NEG_MIN, NONFINITE, SQUARES, SUM, ZEROS
-
-COLUMNS = (SUM, SQUARES, ABS_SUM, MAX, NEG_MIN, ZEROS, NONFINITE)
+from ..schema import Floats
+from . import devices, foreach
+from .moments import SQUARES
 
 # Elements in the buffers, at up to 24 bytes each. On a CPU, each thread's share fits its cache.
 BUFFER_PER_THREAD, CPU_BUFFER, ACCELERATOR_BUFFER = 1 << 17, 1 << 20, 1 << 23
 _CARRY_AT_ROOT_TWO = (1 << 52) - 0x6A09E667F3BCD
 _FIT_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
+# Below this, a norm taken in float32 may have lost squares to underflow.
+_SMALLEST_SAFE_NORM = 1e-15
 
 
-def float64_device(device: torch.device) -> torch.device:
-    return torch.device("cpu") if device.type == "mps" else device
-
-
+@torch.no_grad()
 def reduce(tensors: Sequence[Tensor]) -> tuple[list[int], Tensor]:
-    """Reduce real, strided, non-empty tensors of one device and dtype, without waiting for the device.
-
-    Returns the index of the tensor that each record belongs to, and the records: a row for each of `COLUMNS`.
-    """
-    device = float64_device(tensors[0].device)
-    on_host, capacity = is_host(device), _capacity(device)
+    device = devices.float64_device(tensors[0].device)
+    on_host, capacity = devices.is_host(device), _capacity(device)
     pieces = [(piece.numel(), i, piece) for i, whole in enumerate(tensors) for piece in _cut(whole, capacity)]
     pieces.sort(key=lambda entry: -entry[0])
     sizes = [size for size, _, _ in pieces]
@@ -45,9 +41,38 @@ def reduce(tensors: Sequence[Tensor]) -> tuple[list[int], Tensor]:
     return [owner for _, owner, _ in pieces], work.records()
 
 
-def count_bins(tensor: Tensor, unit: Tensor | float) -> Tensor:
-    """The histogram of a real, strided tensor divided by `unit`, from the bits of its values in float64."""
-    device = float64_device(tensor.device)
+@torch.no_grad()
+def squares(tensors: Sequence[Tensor]) -> Tensor | Floats:
+    device, dtype = tensors[0].device, tensors[0].dtype
+    if dtype not in _FIT_FLOAT32 and dtype is not torch.float64:
+        return _exact_squares(tensors)
+    if devices.is_cuda(device):
+        return torch.stack(foreach.norms(tensors, torch.float64)).square_()
+    # Elsewhere a wider dtype would copy each tensor whole, so doubtful norms get a second look. A tensor of
+    # zeros needs none: the host can check for that at once, and a device sends the largest sizes along.
+    rough, on_host = _rough_norms(tensors), devices.is_host(device)
+    norms = (
+        list(map(Tensor.item, rough))
+        if on_host
+        else torch.stack(rough + foreach.norms(tensors, order=inf)).tolist()
+    )
+    norms, largest = norms[: len(tensors)], norms[len(tensors) :]
+    found = np.array([norm * norm for norm in norms])
+    if min(norms) < _SMALLEST_SAFE_NORM or not isfinite(sum(norms)):
+        doubtful = [row for row, norm in enumerate(norms) if norm < _SMALLEST_SAFE_NORM or norm == inf]
+        if rows := [row for row in doubtful if (tensors[row].count_nonzero() if on_host else largest[row])]:
+            found[rows] = _exact_squares([tensors[row] for row in rows]).tolist()
+    return found
+
+
+@torch.no_grad()
+def count_bins(tensors: Sequence[Tensor], unit: Tensor | float) -> Tensor:
+    return torch.stack([_histogram(tensor, unit) for tensor in tensors])
+
+
+def _histogram(tensor: Tensor, unit: Tensor | float) -> Tensor:
+    """From the bits of its values in float64."""
+    device = devices.float64_device(tensor.device)
     unit = unit.to(device) if isinstance(unit, Tensor) else unit
     counts = torch.zeros(bins.COUNT + 1, dtype=torch.float64, device=device)  # The last takes NaN and inf.
     for piece in _cut(tensor, _capacity(device) // 2):
@@ -63,7 +88,7 @@ def count_bins(tensor: Tensor, unit: Tensor | float) -> Tensor:
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """The inner product of two tensors of one shape, in float64. A complex number counts as two."""
-    device = float64_device(a.device)
+    device = devices.float64_device(a.device)
     if a.layout is not torch.strided or b.layout is not torch.strided:
         wide = torch.promote_types(a.dtype, torch.float64)
         return (a.to(device).to(wide).conj() * b.to(device).to(wide)).sum().real
@@ -74,34 +99,52 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return total
 
 
-def half_squares(tensors: Sequence[Tensor]) -> Tensor:
+def _rough_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """In float32, or in the tensors' own type if that is wider."""
+    is_half = tensors[0].element_size() < 4  # In its own type, a norm would have three digits.
+    dtype = torch.float32 if is_half else None
+    # A dot product is faster than a norm and uses all threads, but takes a call for each tensor.
+    least = 1 << 12 if is_half else 1 << 17
+    is_large = [tensor.numel() >= least for tensor in tensors]
+    large, small = list(compress(tensors, is_large)), list(compress(tensors, map(not_, is_large)))
+    found = foreach.norms(small, dtype) if small else []
+    if large:
+        dots = iter((_half_squares(large) if is_half else torch.stack(list(map(_dot, large)))).sqrt_())
+        norms = iter(found)
+        found = [next(dots if is_dot else norms) for is_dot in is_large]
+    return found
+
+
+def _dot(tensor: Tensor) -> Tensor:
+    if not tensor.is_contiguous():
+        return torch.linalg.vector_norm(tensor).square_()  # type: ignore[no-any-return]
+    return (flat := tensor.view(-1)).dot(flat)
+
+
+def _half_squares(tensors: Sequence[Tensor]) -> Tensor:
     """The sum of squares of each half-precision tensor, in float32 and through one buffer."""
     device = tensors[0].device
     size = min(_capacity(device), max(tensor.numel() for tensor in tensors))
     buffer = torch.empty(size, dtype=torch.float32, device=device)
-    squares = torch.zeros(len(tensors), dtype=torch.float32, device=device)
-    for total, tensor in zip(squares, tensors, strict=True):
+    totals = torch.zeros(len(tensors), dtype=torch.float32, device=device)
+    for total, tensor in zip(totals, tensors, strict=True):
         for piece in _cut(tensor, size):
-            wide = buffer[: piece.numel()].view(piece.shape).copy_(piece).view(-1)
-            total.add_(wide.dot(wide))
-    return squares
+            total.add_(_dot(buffer[: piece.numel()].view(piece.shape).copy_(piece)))
+    return totals
+
+
+def _exact_squares(tensors: Sequence[Tensor]) -> Tensor:
+    owners, records = reduce(tensors)
+    index = devices.upload(owners, torch.int64, records.device)
+    return records.new_zeros(len(tensors)).index_add_(0, index, records[:, SQUARES])
 
 
 def _capacity(device: torch.device) -> int:
     return (
         min(BUFFER_PER_THREAD * torch.get_num_threads(), CPU_BUFFER)
-        if is_host(device)
+        if devices.is_host(device)
         else ACCELERATOR_BUFFER
     )
-
-
-def is_host(device: torch.device) -> bool:
-    return device.type == "cpu"
-
-
-def widens_in_place(device: torch.device) -> bool:
-    """Whether a norm can be taken in float64 there without a float64 copy of the tensor."""
-    return device.type == "cuda"
 
 
 def _cut(tensor: Tensor, capacity: int) -> Iterator[Tensor]:
@@ -145,13 +188,13 @@ class _Workspace:
     def reduce(self, batch: slice, pieces: list[Tensor], sizes: list[int]) -> None:
         shape = count, width = len(pieces), sizes[0]
         scratch, wide = (buffer.as_strided(shape, (width, 1)) for buffer in (self._scratch, self._wide))
-        total, squares, abs_sum = self._sums[:, batch].unbind()
+        total, sum_of_squares, abs_sum = self._sums[:, batch].unbind()
         high, low, zeros, nonfinite = self._exact[:, batch].unbind()
         rows = filled = self._side_by_side(pieces, sizes)
 
         # Short rows are padded: with their first element for the extremes, then with zeros for the sums.
         if ragged := sizes[-1] < width:
-            lengths = torch.tensor(sizes, device="cpu").to(rows.device, non_blocking=True)
+            lengths = devices.upload(sizes, torch.int64, rows.device)
             padding = torch.arange(width, dtype=torch.int32, device=rows.device) >= lengths[:, None]
             filled = torch.where(padding, rows[:, :1], rows, out=scratch)
             rows.masked_fill_(padding, 0)
@@ -167,13 +210,14 @@ class _Workspace:
         if self._host_sums is None or not np.isfinite(self._host_sums[2, batch]).all():
             torch.sum(torch.abs(rows, out=scratch).lt_(inf), 1, out=nonfinite).neg_().add_(width)
         if count == 1:
-            torch.dot(flat := wide.view(-1), flat, out=squares[0])
+            torch.dot(flat := wide.view(-1), flat, out=sum_of_squares[0])
         else:
-            torch.sum(wide.mul_(wide), 1, out=squares)
+            torch.sum(wide.mul_(wide), 1, out=sum_of_squares)
 
     def records(self) -> Tensor:
         self._exact[1].neg_()
-        return torch.cat([self._sums, self._exact.double()])
+        exact = self._exact.double()
+        return torch.cat([exact[:2], self._sums, exact[2:]]).T
 
     def _side_by_side(self, pieces: list[Tensor], sizes: list[int]) -> Tensor:
         # A single copy that both leaves MPS and casts gives garbage, up to torch 2.13.

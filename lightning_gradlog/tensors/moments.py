@@ -8,6 +8,7 @@ Plain float64 power sums are enough: they cover every float32 magnitude, and `st
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,9 +17,11 @@ from .. import bins
 from ..schema import STATS, Floats
 
 # SEEN is above zero once any tensor has been merged in. It tells "no gradient" from "no elements".
-MAX, NEG_MIN, SEEN, COUNT, SUM, SQUARES, ABS_SUM, ZEROS, NONFINITE = range(WIDTH := 9)
+MAX, NEG_MIN, SUM, SQUARES, ABS_SUM, ZEROS, NONFINITE, SEEN, COUNT = range(WIDTH := 9)
+# A kernel gives so many of these columns.
+RECORD = SEEN
 # A table may go on with the counts of a histogram, which merge as the other sums do.
-EXTREMES, SUMS, BINS = slice(MAX, SEEN), slice(SEEN, None), slice(WIDTH, None)
+EXTREMES, SUMS, BINS = slice(MAX, SUM), slice(SUM, None), slice(WIDTH, None)
 
 
 def empty(rows: int, *, with_bins: bool = False) -> Floats:
@@ -28,10 +31,10 @@ def empty(rows: int, *, with_bins: bool = False) -> Floats:
 
 
 @np.errstate(all="ignore")
-def merge_into(table: Floats, owners: ArrayLike, records: Floats) -> None:
+def merge_into(table: Floats, owners: ArrayLike | slice, records: Floats) -> None:
     """Merge `records[i]` into `table[owners[i]]`."""
-    rows = np.asarray(owners, dtype=np.intp)
-    np.add.at(table[:, SEEN : records.shape[1]], rows, records[:, SUMS])
+    rows: Any = owners if isinstance(owners, slice) else np.asarray(owners, dtype=np.intp)
+    np.add.at(table[:, SUM : records.shape[1]], rows, records[:, SUMS])
     np.maximum.at(table[:, EXTREMES], rows, records[:, EXTREMES])
 
 
@@ -40,7 +43,7 @@ def divided(table: Floats, divisor: float) -> Floats:
     """The moments of the same tensors divided by a positive number. Bins are counted that way at once."""
     table = table.copy()
     table[:, [SUM, ABS_SUM, MAX, NEG_MIN]] /= divisor
-    table[:, SQUARES] /= divisor**2
+    table[:, SQUARES] /= divisor * divisor
     return table
 
 
@@ -68,7 +71,6 @@ def statistics(table: Floats) -> Floats:
     return np.array([columns[stat] for stat in STATS]).T
 
 
-@np.errstate(all="ignore")
 def rms(table: Floats) -> Floats:
     return np.sqrt(table[:, SQUARES] / np.maximum(table[:, COUNT], 1))
 

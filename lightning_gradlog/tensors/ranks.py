@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from ..schema import Floats
 from . import moments, sharding
-from .moments import EXTREMES, SUMS
+from .measurement import ALL, Measurement
+from .pending import fetch
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
@@ -34,6 +35,7 @@ class Ranks:
     def __init__(self, together: bool, device: torch.device, same_batch: Any = None) -> None:
         self.size = dist.get_world_size() if together else 1
         self.rank = dist.get_rank() if together else 0
+        self.device = device
         self._device = torch.device("cpu") if self.size == 1 or _takes_cpu_tensors() else device
         self._same_batch = same_batch
         self.per_batch: int = same_batch.size() if same_batch else 1
@@ -53,13 +55,13 @@ class Ranks:
         """The degree of data parallelism."""
         return self.size // self.per_batch
 
-    def merge(self, table: Floats, copies: Floats | float = 1.0, *, extremes: bool = True) -> Floats:
-        """Merge each row over ranks, counting once the elements that `copies` ranks hold alike."""
-        merged = table.copy()
-        merged[:, SUMS] = self.reduce(table[:, SUMS] / np.reshape(copies, (-1, 1)), dist.ReduceOp.SUM)
-        if extremes:
-            merged[:, EXTREMES] = self.reduce(table[:, EXTREMES], dist.ReduceOp.MAX)
-        return merged
+    def merge(self, table: Floats, copies: Floats, *, extremes: bool = True) -> Floats:
+        """Merge each row of a table that is on the host, as `Measurement.merged` does, and wait for that."""
+        rows, with_bins = len(table), table.shape[1] > moments.WIDTH
+        own = Measurement([0] * rows, range(rows), with_bins=with_bins, has_norms_only=not extremes)
+        own.add_records(ALL, table)
+        fetch([whole := own.merged(copies, self._device)])
+        return whole.table
 
     def reduce(self, values: Floats, operation: Any) -> Floats:
         tensor = torch.tensor(values, dtype=torch.float64, device=self._device)

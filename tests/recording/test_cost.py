@@ -10,15 +10,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_gradlog import GradientRecorder
-from lightning_gradlog.tensors import kernel_torch
+from lightning_gradlog.tensors import devices, kernel_torch
 from tests.training import Module, batches, fit, monitor, scaled
 
 
 @pytest.fixture(autouse=True)
 def _as_on_an_accelerator(monkeypatch):
     monkeypatch.setenv("GRADLOG_KERNEL", "torch")
-    monkeypatch.setattr(kernel_torch, "is_host", lambda device: False)
-    monkeypatch.setattr(kernel_torch, "widens_in_place", lambda device: True)
+    monkeypatch.setattr(devices, "is_host", lambda device: False)
+    monkeypatch.setattr(devices, "is_cuda", lambda device: True)
     monkeypatch.setattr(kernel_torch, "ACCELERATOR_BUFFER", 1 << 18)
 
 

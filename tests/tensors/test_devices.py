@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_gradlog.tensors import kernel_torch
+from lightning_gradlog.tensors import devices, kernel_torch
 from lightning_gradlog.tensors.ranks import Ranks
 from lightning_gradlog.tensors.scaling import loss_scale
 
@@ -31,12 +31,12 @@ class Copies(TorchDispatchMode):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.int64])
 def test_no_copy_both_leaves_its_device_and_casts_as_that_gives_garbage_on_mps(dtype, monkeypatch):
-    monkeypatch.setattr(kernel_torch, "is_host", lambda device: False)
-    monkeypatch.setattr(kernel_torch, "float64_device", lambda device: torch.device("cpu"))
+    monkeypatch.setattr(devices, "is_host", lambda device: False)
+    monkeypatch.setattr(devices, "float64_device", lambda device: torch.device("cpu"))
     with FakeTensorMode(), Copies() as copies:
         view = torch.empty(9, dtype=dtype, device="meta")[2:]
         kernel_torch.reduce([view, view])
-        kernel_torch.count_bins(view, 1.0)
+        kernel_torch.count_bins([view], 1.0)
         kernel_torch.product(view, view)
     assert copies.dtypes == [{dtype}] * 5
 

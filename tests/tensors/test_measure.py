@@ -6,7 +6,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from lightning_gradlog.schema import STATS
 from lightning_gradlog.tensors import kernel_torch, moments
-from lightning_gradlog.tensors.measure import fetch, measure, moments_of
+from lightning_gradlog.tensors.measure import measure_norms, moments_of
 from tests.reference import assert_statistics, statistics
 
 pytestmark = pytest.mark.usefixtures("kernel")
@@ -122,7 +122,7 @@ def test_the_guards_norm_neither_underflows_nor_overflows(dtype, count):
     tensors = [
         (noise(count).double() * size).to(dtype) for size in (1e-30, 1e-22, 0, 1, 1e25, np.inf, np.nan)
     ]
-    fetch([measurement := measure(tensors, norms_only=True)])
+    measurement = measure_norms(tensors)
     expected = [statistics(tensor)["rms"] for tensor in tensors]
     np.testing.assert_allclose(moments.rms(measurement.table), expected, rtol=1e-4)
     assert (measurement.table[:, moments.NONFINITE] > 0).tolist() == [False] * 5 + [True] * 2

@@ -1,5 +1,6 @@
 """Rules for gradients that fade: on their way back, or as training goes on."""
 
+from operator import itemgetter
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -21,6 +22,14 @@ class _Path(NamedTuple):
     before: Integers
 
 
+class _Front(NamedTuple):
+    """A head, the first of the layers that feed it, and all matrices that do."""
+
+    head: int
+    first: Integers
+    matrices: Integers
+
+
 class Vanishing(Rule):
     """The front of a network gets far less gradient than its head.
 
@@ -38,6 +47,7 @@ class Vanishing(Rule):
     STEPS_FOR_A_ZERO_HEAD = 1000
 
     _known: tuple[Structure, Layers, list[_Path]] | None = None
+    _last: tuple[list[_Path], bytes, list[_Front]] | None = None
 
     def initial_state(self) -> dict[str, Any]:
         return {"recent": [], "not_before": 0}
@@ -46,25 +56,20 @@ class Vanishing(Rule):
         if self.state["found"]:
             return
         # Exact zeros have a rule of their own. If they are an underflow, the layers after them show it.
-        rms, layers = np.where(seen.applied, seen.rms, 0), seen.layers
-        fronts = []
-        for head, before in self._paths(seen):
-            if seen.step == 0 and rms[head] and seen.applied[before].any() and not rms[before].any():
+        rms, layers = seen.applied_rms, seen.layers
+        for head, before in self._paths(seen) if seen.step == 0 else ():
+            if rms[head] and seen.applied[before].any() and not rms[before].any():
                 self.state["not_before"] = self.STEPS_FOR_A_ZERO_HEAD
-            before = before[rms[before] > 0]
-            matrices = np.flatnonzero(layers.is_matrix[before] & ~layers.is_lookup[before])
-            if len(matrices) and rms[head] > 0:
-                end = matrices[count] if (count := max(2, (len(matrices) + 1) // 3)) < len(matrices) else None
-                fronts.append((float(rms[before[:end]].max() / rms[head]), head, before, before[matrices]))
-        if not fronts or seen.step < self.state["not_before"]:
+        if not (fronts := self._fronts(seen)) or seen.step < self.state["not_before"]:
             return
         self.state["steps"] += 1
-        ratio, head, before, matrices = min(fronts, key=lambda front: front[0])
+        ratios = [max(rms[front].tolist()) / float(rms[head]) for head, front, _ in fronts]
+        head, _, matrices = fronts[ratios.index(ratio := min(ratios))]
         entry = [seen.step, float(rms[matrices[0]] / rms[head]), ratio]
-        self.state["recent"] = [*self.state["recent"][1 - self.steps_needed :], entry]
-        steps, of_first, of_front = zip(*self.state["recent"], strict=True)
-        if len(steps) < self.steps_needed or median(of_front) >= self.RATIO:
+        self.state["recent"] = recent = [*self.state["recent"][1 - self.steps_needed :], entry]
+        if len(recent) < self.steps_needed or median(map(itemgetter(2), recent)) >= self.RATIO:
             return
+        steps, of_first, of_front = zip(*recent, strict=True)
         structure, name = seen.structure, layers.names[matrices[0]]
         between = structure.downstream(structure.uses[name]) & structure.upstream(
             structure.uses[layers.names[head]]
@@ -92,6 +97,21 @@ class Vanishing(Rule):
             f"healthy is above {self.RATIO:.0e}). {advice}"
         )
         self.report("warning", name, since, message)
+
+    def _fronts(self, seen: Observation) -> list[_Front]:
+        """Of the layers that have a gradient. Those are mostly the same as in the step before."""
+        paths, layers, is_live = self._paths(seen), seen.layers, seen.applied_rms > 0
+        if self._last and self._last[0] is paths and self._last[1] == is_live.tobytes():
+            return self._last[2]
+        fronts = []
+        for head, before in paths:
+            before = before[is_live[before]]
+            matrices = np.flatnonzero(layers.is_matrix[before] & ~layers.is_lookup[before])
+            if len(matrices) and is_live[head]:
+                end = matrices[count] if (count := max(2, (len(matrices) + 1) // 3)) < len(matrices) else None
+                fronts.append(_Front(head, before[:end], before[matrices]))
+        self._last = paths, is_live.tobytes(), fronts
+        return fronts
 
     def _paths(self, seen: Observation) -> list[_Path]:
         structure, layers = seen.structure, seen.layers
@@ -141,7 +161,7 @@ class Fading(Rule):
         return {"sums": [], "first": [], "count": 0, "first_step": 0}
 
     def observe(self, seen: Observation) -> None:
-        rms = np.where(seen.applied, seen.rms, 0)
+        rms = seen.applied_rms
         if len(self.state["sums"]) != len(rms):
             self.state |= {"sums": np.zeros(len(rms)), "first": [], "count": 0, "first_step": seen.step}
         self.state["steps"] += 1

@@ -97,6 +97,11 @@ class NonFinite(Rule):
                 f"{loss}. It arose in the backward pass, {origin.detail}: that operation has no finite "
                 "derivative at its input. Keep the input away from there, with a small epsilon or a clamp."
             )
+        if origin.phase == "late" and not (is_finite or seen.loss is None or seen.skipped):
+            return "", (
+                f"{loss}, so it arose in the forward pass, or the optimizer's last step spoiled the weights. "
+                f"{origin.advice or 'Check the model for a log or division at zero.'} {self._next_step}"
+            )
         if origin.phase == "forward" or not (is_finite or seen.loss is None):
             advice = (
                 origin.advice or "Look there for a log, root or division at or below zero, or an overflow."

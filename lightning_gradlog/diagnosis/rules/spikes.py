@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..evidence import Applied, Observation
-from ..rule import Rule
+from ..rule import CALM_STEPS, Rule
 
 
 class Spike(Rule):
@@ -30,6 +30,9 @@ class Spike(Rule):
 
     def wants_rows(self, seen: Observation) -> bool:
         return self.state["recorded"] < self.MOST_RECORDED and self.fires(seen)
+
+    def calm_below(self) -> float:
+        return self.FACTOR * float(max(self.state["norms"][CALM_STEPS - self.WINDOW :], default=0))
 
     def observe(self, seen: Observation) -> None:
         if seen.last_update:

@@ -7,7 +7,7 @@ import numpy as np
 from ...globs import heads
 from ...notices import counted, listed
 from ...schema import Finding, Mask
-from ..evidence import Layers, Observation
+from ..evidence import Layers, Observation, all_of, any_of
 from ..rule import Rule, as_modules, extended_streaks
 
 _CUTS = {
@@ -40,7 +40,7 @@ class NoGrad(Rule):
             reached = set(self.state["reached"])
             self._layers = seen.layers
             self._reached = np.array([name in reached for name in seen.layers.names], bool)
-        if self._reached.all() and not self.state["waiting"]:
+        if all_of(self._reached) and not self.state["waiting"]:
             return
         self.state["reached"] += seen.layers.named(seen.has_grad & ~self._reached)
         self._reached |= seen.has_grad
@@ -108,7 +108,7 @@ class NotInOptimizer(Rule):
         if self.state["left_out"] and self._are_held(seen.layers):
             self.state["left_out"] = []
             self.soften(f"By step {seen.step} an optimizer held them.")
-        if seen.layers.in_optimizer.all():
+        if all_of(seen.layers.in_optimizer):
             return
         left_out = seen.trainable & ~seen.layers.in_optimizer
         known = self.state["left_out"]
@@ -155,7 +155,7 @@ class StaleGrad(Rule):
         return {"streak": 0, "since": 0}
 
     def observe(self, seen: Observation) -> None:
-        if seen.leftover is None or self.state["found"] or not seen.applied.any():
+        if seen.leftover is None or self.state["found"] or not any_of(seen.applied):
             return
         self.state["steps"] += 1
         self.state["streak"] = self.state["streak"] + 1 if seen.leftover else 0

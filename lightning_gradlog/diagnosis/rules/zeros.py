@@ -4,7 +4,7 @@ from typing import Any
 
 from ...notices import listed
 from ...schema import Finding
-from ..evidence import Observation, Units
+from ..evidence import Observation, Units, any_of
 from ..rule import Rule, extended_streaks
 
 _DEAD_RELU_ADVICE = "Try a lower learning rate, a look at the biases before it, or LeakyReLU or GELU."
@@ -28,18 +28,20 @@ class ZeroGrad(Rule):
 
     def observe(self, seen: Observation) -> None:
         matrices = seen.applied & seen.layers.is_matrix
-        if seen.loss is None or not matrices.any():
+        if seen.loss is None or not any_of(matrices):
             return
         self.state["steps"] += 1
         zero = seen.layers.named(matrices & (seen.rms == 0)) if seen.loss else []
-        # A step that leaves a layer out, as LayerDrop does, says nothing about it.
-        streaks, index = self.state["streaks"], seen.layers.index
-        paused = {name: streaks[name] for name in streaks if name in index and not matrices[index[name]]}
-        self.state["streaks"] = paused | extended_streaks(streaks, zero, seen.step)
         had_signal = self.state["had_signal"] if len(self.state["had_signal"]) == len(matrices) else False
         self.state["had_signal"] = had_signal | (seen.has_grad & (seen.rms > 0))
         if self.severity == "warning":
             self._follow_up(seen)
+        if not (zero or self.state["streaks"]):
+            return
+        # A step that leaves a layer out, as LayerDrop does, says nothing about it.
+        streaks, index = self.state["streaks"], seen.layers.index
+        paused = {name: streaks[name] for name in streaks if name in index and not matrices[index[name]]}
+        self.state["streaks"] = paused | extended_streaks(streaks, zero, seen.step)
         stuck, idle = self._stuck(self.steps_needed), self._stuck(self.PATIENCE_ON_A_BRANCH)
         if [stuck, idle] != self.state["judged"]:
             self.state |= {"judged": [stuck, idle], "at_the_end": []}

@@ -11,7 +11,9 @@ from torch import Tensor
 from ...diagnosis.evidence import Units
 from ...schema import Floats
 from ...tensors import moments, sharding
-from ...tensors.measure import Elements, Measurement, measure
+from ...tensors.measure import measure
+from ...tensors.measurement import Measurement
+from ...tensors.pending import Elements, Pending
 
 
 class Key(NamedTuple):
@@ -87,7 +89,7 @@ class Calls:
     def leave_out(self, key: Key) -> None:
         self._left_out.add(key)
 
-    def close(self) -> list[Measurement]:
+    def close(self) -> list[Pending]:
         """Take no more tensors. Returns what has to be fetched before the methods below."""
         for (_, doubtful), (key, gradient) in self._open_gradients.items():
             self.add(key, gradient, doubtful)
@@ -98,7 +100,7 @@ class Calls:
             if doubtful != (key.kind in sure) and key not in self._left_out
         }
         peaks = [peak for calls in self._kept.values() for *_, peak in calls.unit_peaks]
-        return [each for calls in self._kept.values() for each in calls.measurements] + peaks
+        return [*(each for calls in self._kept.values() for each in calls.measurements), *peaks]
 
     def records(self) -> dict[Key, Floats]:
         return {key: _merged(calls.measurements) for key, calls in self._kept.items()} | self._unreached()

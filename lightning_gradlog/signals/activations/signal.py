@@ -25,6 +25,7 @@ class Activations(Signal):
     The step's `rank_means` and `rank_flags` are merged here too, which saves them collectives of their own.
     """
 
+    sleeps = True
     _selection: Selection
 
     def __init__(self, options: Options, loop: Loop) -> None:

@@ -6,8 +6,8 @@ from torch import Tensor
 from ...diagnosis.evidence import Applied
 from ...step.signal import DelayedSignal
 from ...step.step import Step
-from ...tensors.measure import measure, measure_numbers
-from ...tensors.moments import SQUARES, SUM
+from ...tensors.measure import measure_norms
+from ...tensors.pending import Numbers
 
 
 class AppliedNorm(DelayedSignal):
@@ -30,12 +30,12 @@ class AppliedNorm(DelayedSignal):
         wanted, self._wanted = self._wanted, None
         if wanted is not step:
             return
-        measurement, scale = measure(step.inventory.gradients(step.part.indices)), measure_numbers([divisor])
+        measurement, scale = measure_norms(step.inventory.gradients(step.part.indices)), Numbers([divisor])
 
         def deliver(later: Step) -> None:
             seen = step.gradients
             if not seen.skipped:
-                applied = np.sqrt(measurement.table[seen.applied, SQUARES].sum()) / scale.table[0, SUM]
+                applied = np.sqrt(measurement.squares()[seen.applied].sum()) / scale.values()[0]
                 later.evidence["last_update"] = Applied(step.number, seen.total_norm, float(applied))
 
         self.with_next_step(step, deliver, measurement, scale)

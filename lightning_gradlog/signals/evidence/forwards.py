@@ -23,6 +23,7 @@ class Forwards(Signal):
     A layer that does get one is hooked too. If even that is not seen to run, hooks tell nothing here.
     """
 
+    sleeps = True
     purpose = "which layers run"
 
     def __init__(self, options: Options, loop: Loop) -> None:
@@ -31,6 +32,10 @@ class Forwards(Signal):
         self._wanted: tuple[int, dict[NamedModule, list[str]], NamedModule | None] | None = None
         self._ran: dict[NamedModule, str] = {}
         self._handles: list[RemovableHandle] = []
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._wanted is not None
 
     def before_forward(self, selection: Selection, may_be_due: bool) -> None:
         if self._wanted and not self._handles and (self.options.guard or may_be_due):

@@ -30,7 +30,7 @@ class Graph(Signal):
         self._roots: list[tuple[Any, Tensor]] = []  # In torch 2.6, a custom node dies with its tensor.
         self._has_stepped = False
         self._order: tuple[object, list[int]] = None, []
-        self._known: dict[int, tuple[Structure, object, Mask]] = {}
+        self._known: dict[int, tuple[Structure, Mask]] = {}
 
     def with_loss(self, loss: Tensor | float) -> None:
         if self._has_stepped:
@@ -40,13 +40,10 @@ class Graph(Signal):
 
     def before_update(self, step: Step) -> None:
         self._has_stepped = True
-        structure, selection, trainable = self._known.get(step.optimizer, (None, None, None))
-        is_same = (
-            selection is step.selection and trainable is not None and (trainable == step.trainable).all()
-        )
-        if self._roots and (step.is_checked or not is_same):
+        structure, trainable = self._known.get(step.optimizer, (None, None))
+        if self._roots and (step.is_checked or trainable is not step.trainable):
             structure = self._walk(step)
-            self._known[step.optimizer] = structure, step.selection, step.trainable
+            self._known[step.optimizer] = structure, step.trainable
             self._note_order(step, structure)
         step.evidence["graph"] = structure
 

@@ -15,8 +15,8 @@ from ...step.signal import Signal
 from ...step.step import Step
 from ...tensors import sharding
 from ...tensors.hooks import untraced
-from ...tensors.measure import Measurement, measure
-from ...tensors.moments import SQUARES
+from ...tensors.measure import measure_norms
+from ...tensors.measurement import Measurement
 
 _MOST_LOOKS = 64
 
@@ -42,7 +42,8 @@ class Leftovers(Signal):
             probe.look()
 
     def with_gradients(self, reading: Reading, may_be_due: bool) -> None:
-        reading.pending += [look for probe in self._probes.values() for look in probe.looks]
+        for probe in self._probes.values():
+            reading.pending += probe.looks
 
     def before_update(self, step: Step) -> None:
         probe = self._probes[step.optimizer]
@@ -50,7 +51,7 @@ class Leftovers(Signal):
 
         def finish() -> None:
             if was_cleared or looks:
-                step.evidence["leftover"] = not was_cleared and all(look.table[0, SQUARES] for look in looks)
+                step.evidence["leftover"] = not was_cleared and all(look.squares()[0] for look in looks)
             probe.choose_parameter(step, with_hook=self.loop.is_plain)
 
         step.when_ready(self.sparing(finish), *looks)
@@ -77,7 +78,7 @@ class _Probe:
         if gradient is None:
             self._was_cleared = True
         elif len(self.looks) < _MOST_LOOKS:
-            self.looks.append(measure([sharding.own_part(gradient)]))
+            self.looks.append(measure_norms([sharding.own_part(gradient)]))
         else:
             self._watched, self.looks = None, []
 
@@ -87,10 +88,15 @@ class _Probe:
 
     def choose_parameter(self, step: Step, *, with_hook: bool) -> None:
         """Keep or find one whose gradient was not zero in this step."""
-        inventory, indices = step.inventory, step.part.indices
-        usable = step.gradients.applied & (step.gradients.squares != 0)
-        if self._watched and self._watched[0] is inventory and usable[self._watched[2]]:
+        inventory, indices, seen = step.inventory, step.part.indices, step.gradients
+        if (
+            self._watched
+            and self._watched[0] is inventory
+            and seen.applied[row := self._watched[2]]
+            and seen.squares[row]
+        ):
             return
+        usable = seen.applied & (seen.squares != 0)
         self.forget_parameter()
         # Between steps, FSDP's flat shards keep their gradients where `.grad` does not show them.
         if usable.any() and not inventory.is_flattened:

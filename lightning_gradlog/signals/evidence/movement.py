@@ -9,13 +9,15 @@ from torch import Tensor
 
 from ...diagnosis.evidence import Movement, ParameterGroup
 from ...options import Options
-from ...schema import Mask
+from ...schema import Floats, Integers, Mask
 from ...step.loop import Loop
 from ...step.signal import DelayedSignal
 from ...step.step import Step
 from ...tensors import moments, sharding
-from ...tensors.measure import Elements, Measurement, measure
+from ...tensors.measure import measure
+from ...tensors.measurement import Measurement
 from ...tensors.moments import SQUARES, SUM
+from ...tensors.pending import Elements
 
 _PROBED_ELEMENTS = 32
 
@@ -29,6 +31,7 @@ class _Look(NamedTuple):
     gradients: Elements
     groups: list[ParameterGroup]
     is_absent: Mask
+    precision: Floats
 
 
 class WeightMovement(DelayedSignal):
@@ -49,7 +52,10 @@ class WeightMovement(DelayedSignal):
             pairs = list(map(_probes, weights, map(sharding.own_part, gradients)))
         is_absent = np.array([each is None and not inventory.is_sharded for each in gradients], bool)
         probes = (Elements([pair[side] for pair in pairs]) for side in (0, 1))
-        look = _Look(step, measure(weights), next(probes), next(probes), self._groups(step), is_absent)
+        precision = np.array([0 if weight is None else _precision(weight.dtype) for weight in weights])
+        look = _Look(
+            step, measure(weights), next(probes), next(probes), self._groups(step), is_absent, precision
+        )
         last, self._last[step.optimizer] = self._last.get(step.optimizer), look
 
         def deliver(later: Step) -> None:
@@ -69,6 +75,15 @@ class WeightMovement(DelayedSignal):
             )
             for label, group in zip(labels, groups, strict=True)
         ]
+
+    def _group_of_each(self, step: Step) -> Integers:
+        """An index into `_groups`, or -1."""
+        inventory, found, first = step.inventory, np.full(len(step.part.indices), -1), 0
+        for number in range(len(inventory.optimizers)) if self.loop.is_plain else [step.optimizer]:
+            places = np.array([inventory.homes[index].get(number, -1) for index in step.part.indices], int)
+            found = np.where(places < 0, found, first + places)
+            first += inventory.group_counts[number]
+        return found
 
     @np.errstate(all="ignore")
     def _movement(self, old: _Look, new: _Look) -> Movement:
@@ -90,11 +105,7 @@ class WeightMovement(DelayedSignal):
         change, squares = after - before, total(before**2)
         decay = np.where((total(1.0) >= 8) & (squares > 0), total(change * before) / squares, 0)
         drift = np.sqrt(total((change - decay[owners] * before) ** 2) / np.maximum(squares, total(after**2)))
-        dtypes = [step.inventory.tensors[index].dtype for index in step.part.indices]
-        precision = np.array([torch.finfo(dtype).eps if dtype.is_floating_point else 0 for dtype in dtypes])
         differs = (old.whole.table[:, [SUM, SQUARES]] != new.whole.table[:, [SUM, SQUARES]]).any(axis=1)
-        groups = [group for each in self.loop.stepping(step.optimizer) for group in each.param_groups]
-        group_of = {id(tensor): n for n, group in enumerate(groups) for tensor in group["params"]}
         return Movement(
             since=old.step.number,
             until=step.number,
@@ -103,9 +114,9 @@ class WeightMovement(DelayedSignal):
             was_dropped=old.is_absent & old.step.gradients.applied,
             changed=total(change != 0) / np.maximum(total(1.0), 1),
             drift=np.nan_to_num(drift),
-            spacing=precision * moments.rms(new.whole.table),
-            is_narrow=precision > torch.finfo(torch.float32).eps,
-            group=np.array([group_of.get(id(step.inventory.tensors[i]), -1) for i in step.part.indices], int),
+            spacing=new.precision * moments.rms(new.whole.table),
+            is_narrow=new.precision > torch.finfo(torch.float32).eps,
+            group=self._group_of_each(step),
             groups=new.groups,
             earlier_groups=old.groups if len(old.groups) == len(new.groups) else new.groups,
         )
@@ -130,6 +141,10 @@ def _probes(weight: Tensor | None, gradient: Tensor | None) -> tuple[Tensor, Ten
 def _is_plain(tensor: Tensor) -> bool:
     is_dense = tensor.layout is torch.strided and not tensor.is_nested
     return type(tensor) in (Tensor, torch.nn.Parameter) and is_dense and tensor.is_floating_point()
+
+
+def _precision(dtype: torch.dtype) -> float:
+    return torch.finfo(dtype).eps if dtype.is_floating_point else 0
 
 
 def _number(value: object) -> float:

@@ -3,7 +3,9 @@
 import math
 import re
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -19,9 +21,9 @@ from ...model.selection import Selection
 from ...notices import NonFiniteError, listed
 from ...step.signal import Signal
 from ...step.step import Step
-from ...tensors import kernel_torch, sharding
+from ...tensors import devices, sharding
 from ...tensors.hooks import hidden_from_autograd, tensors_in
-from ...tensors.measure import moments_of
+from ...tensors.measure import measure_norms, moments_of
 from ...tensors.moments import NONFINITE
 
 _SMALLEST_FLOAT16 = 6e-8
@@ -58,7 +60,7 @@ class NanOrigin(Signal):
             self._random_state = torch.get_rng_state(), on_device
 
     def before_backward(self, loss: Tensor) -> None:
-        may_look = kernel_torch.is_host(loss.device) or self.options.on_nonfinite == "raise"
+        may_look = devices.is_host(loss.device) or self.options.on_nonfinite == "raise"
         if self._is_window_spoiled or not (may_look and self.options.guard and loss.numel() == 1):
             return
         if math.isfinite(sharding.own_part(loss).item()):
@@ -68,6 +70,24 @@ class NanOrigin(Signal):
         self._forward = self._forward or self._in_forward(
             loss
         )  # Of a run of such losses, the first tells most.
+
+    def before_update(self, step: Step) -> None:
+        """When a late step is judged, its batch and its weights are gone. So the batch is measured now."""
+        if not step.is_late:
+            return
+        try:
+            norms = measure_norms(list((batch := self._batch()).values()))
+        except Exception:  # A batch may hold anything, and must not end the log.
+            batch, norms = {}, measure_norms([])
+        paths = list(batch)
+
+        def finish() -> None:
+            if step.gradients.has_nonfinite or step.gradients.skipped:
+                places = [f"in batch{path}" for path in compress(paths, norms.table[:, NONFINITE])]
+                unknown = Origin("late", advice=_about_eps(step.inventory, step.trainable_indices))
+                step.evidence["origin"] = Origin("batch", detail=", ".join(places[:3])) if places else unknown
+
+        step.when_ready(finish, norms)
 
     def examine(self, step: Step) -> None:
         if step.gradients.nonfinite.any() or step.gradients.skipped:
@@ -104,10 +124,14 @@ class NanOrigin(Signal):
                 origin, is_sure = find_forward_nan(result, self._inventory)
         return origin if is_sure else self._in_batch() or origin
 
+    def _batch(self) -> dict[str, Tensor]:
+        return {
+            path: sharding.own_part(t) for path, t in tensors_in(self.loop.batch()) if t.is_floating_point()
+        }
+
     def _in_batch(self) -> Origin | None:
-        found = [(path, t) for path, t in tensors_in(self.loop.batch()) if t.is_floating_point()]
-        counts = moments_of([sharding.own_part(tensor) for _, tensor in found])[:, NONFINITE].tolist()
-        places = [f"{n:,.0f} in batch{path}" for (path, _), n in zip(found, counts, strict=True) if n]
+        counts = moments_of(list((batch := self._batch()).values()))[:, NONFINITE].tolist()
+        places = [f"{n:,.0f} in batch{path}" for path, n in zip(batch, counts, strict=True) if n]
         return Origin("batch", detail=", ".join(places[:3])) if places else None
 
     def _in_weights(self) -> Origin | None:
@@ -118,15 +142,7 @@ class NanOrigin(Signal):
         table = inventory.moments_of(indices, inventory.weights(indices), self.loop.ranks)
         if not (bad := [indices[row] for row in np.flatnonzero(table[:, NONFINITE]).tolist()]):
             return None
-        names, advice = [inventory.names[index] for index in bad], ""
-        for number, place in inventory.homes[bad[0]].items():
-            eps = inventory.optimizers[number].param_groups[place].get("eps")
-            if (
-                inventory.tensors[bad[0]].dtype is torch.float16
-                and isinstance(eps, float)
-                and eps < _SMALLEST_FLOAT16
-            ):
-                advice = f"Its eps of {eps:g} is zero in float16: use 1e-4, mixed precision or bfloat16."
+        names, advice = [inventory.names[index] for index in bad], _about_eps(inventory, bad[:1])
         return Origin("weights", names[0], f"in {listed(as_modules(names, inventory.names))}", advice)
 
     def _replay(self) -> Origin | None:
@@ -138,3 +154,14 @@ class NanOrigin(Signal):
             if on_device is not None:
                 torch.get_device_module(device).set_rng_state(on_device, device)
             return replay(self.loop.replay, self._inventory)
+
+
+def _about_eps(inventory: Inventory, indices: Sequence[int]) -> str:
+    """Advice, if the optimizer of one of these weights can divide by zero."""
+    for index, weight in zip(indices, inventory.weights(indices), strict=True):
+        for number, place in inventory.homes[index].items():
+            eps = inventory.optimizers[number].param_groups[place].get("eps")
+            is_too_small = isinstance(eps, float) and eps < _SMALLEST_FLOAT16
+            if is_too_small and weight is not None and weight.dtype is torch.float16:
+                return f"Its eps of {eps:g} is zero in float16: use 1e-4, mixed precision or bfloat16."
+    return ""

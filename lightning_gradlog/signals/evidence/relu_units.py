@@ -8,7 +8,7 @@ from ...diagnosis.evidence import Units
 from ...diagnosis.structure import REARRANGING, Structure
 from ...step.signal import DelayedSignal
 from ...step.step import Step
-from ...tensors.measure import Elements
+from ...tensors.pending import Elements
 
 # Behind these, a unit still has the place that it had in the layer's output.
 _KEEPING_UNITS = REARRANGING | {"Add"}

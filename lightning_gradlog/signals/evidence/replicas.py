@@ -20,6 +20,8 @@ class Replicas(Signal):
     they exchange one for each tensor.
     """
 
+    sleeps = True
+
     @property
     def is_wanted(self) -> bool:
         return self.loop.ranks.size > 1 and sharding.keeps_replicas_equal(self.loop.model)
