@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
+# `make test benchmark DEVICE=cuda` checks the code for GPUs on a real one.
+DEVICE ?= cpu
 
 .PHONY: demo test lint benchmark test-oldest
 
@@ -10,7 +12,7 @@ demo: $(VENV)/.demo
 	$(BIN)/python examples/resnet.py
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest -n 2 --dist loadgroup
+	$(BIN)/python -m pytest -n 2 --dist loadgroup --device $(DEVICE)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -19,7 +21,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.speed --device $(DEVICE)
 
 # The lower bounds in pyproject.toml. Needs Python 3.10 or 3.11.
 test-oldest:
@@ -35,5 +37,5 @@ $(VENV)/.demo: pyproject.toml $(VENV)/.torch
 	touch $@
 
 $(VENV)/.dev: pyproject.toml $(VENV)/.torch
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --editable ".[dev]"
 	touch $@

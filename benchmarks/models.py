@@ -59,6 +59,16 @@ def small_tensors():
     return nn.Sequential(*(nn.Linear(32, 32) for _ in range(500)))
 
 
+def many_tensors():
+    """1.8M elements in 50,000 tensors."""
+    return nn.Sequential(*(nn.Linear(8, 8) for _ in range(25_000)))
+
+
+def mlp():
+    """85,000 elements in 3 layers."""
+    return nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
+
+
 def with_gradients(net):
     for parameter in net.parameters():
         parameter.grad = torch.randn_like(parameter) * 1e-3

@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from lightning.pytorch import LightningModule
@@ -15,7 +16,7 @@ from lightning.pytorch.utilities import grad_norm
 
 from benchmarks import models
 from benchmarks.overhead import trainer
-from benchmarks.timing import on_kernel, quietly, race, seconds, table, verdict
+from benchmarks.timing import kernels, on_kernel, quietly, race, seconds, table, verdict
 from lightning_gradlog import GradientRecorder
 
 MODELS = {"ResNet-18": models.resnet18, "GPT-2": models.gpt2, "1,000 tensors": models.small_tensors}
@@ -79,26 +80,26 @@ def with_torchlens(net):
     return statistics.median(times)
 
 
-def measure(net):
+def stepping(recorders, net, **options):
+    """A call of a new recorder's `step`."""
+    recorder = recorders.enter_context(GradientRecorder(net, excel=False, **options))
+    loss = next(net.parameters()).new_ones(())
+    return lambda: recorder.step(loss=loss)
+
+
+def measure(net, device):
     with quietly(), ExitStack() as recorders:
-
-        def step(**options):
-            recorder = recorders.enter_context(GradientRecorder(net, excel=False, **options))
-            return lambda: recorder.step(loss=loss)
-
-        loss, gradients = torch.tensor(1.0), [parameter.grad for parameter in net.parameters()]
+        step, gradients = partial(stepping, recorders, net), [each.grad for each in net.parameters()]
         rivals = {
             "One read (`sum`)": lambda: [g.sum() for g in gradients],
             "`grad_norm`": lambda: grad_norm(net, 2),
         }
-        for label, kernel in (("`fast`", "numba"), ("torch alone", "torch")):
-            rivals[f"**Sample, {label}**"] = on_kernel(kernel, step(every_n_steps=1))
-            rivals[f"**Guard, {label}**"] = on_kernel(kernel, step(every_n_steps=10**9))
-            rivals[f"**Sample with histograms, {label}**"] = on_kernel(
-                kernel, step(every_n_steps=1, stats="histogram")
-            )
+        for label, kernel in kernels(device).items():
+            rivals[f"Sample, {label}"] = on_kernel(kernel, step(every_n_steps=1))
+            rivals[f"Guard, {label}"] = on_kernel(kernel, step(every_n_steps=10**9))
+            rivals[f"Histograms, {label}"] = on_kernel(kernel, step(every_n_steps=1, stats="histogram"))
         rivals["`torch.histc`"] = lambda: [torch.histc(g, 64) for g in gradients]
-        rivals["**Other steps, `guard=False`**"] = step(every_n_steps=10**9, guard=False)
+        rivals["Other steps, `guard=False`"] = step(every_n_steps=10**9, guard=False)
         rivals["A call per statistic"] = lambda: call_per_statistic(net)
         times = race(rivals)
     times["`grad_norm`, `log_dict`, `CSVLogger`"] = with_log_dict(net)
@@ -107,32 +108,33 @@ def measure(net):
     return times
 
 
-def report(threads):
-    results = [measure(models.with_gradients(build())) for build in MODELS.values()]
+def report(threads, device):
+    results = [measure(models.with_gradients(build().to(device)), device) for build in MODELS.values()]
     rows = [[name, *(f"{times[name] * 1e3:,.2f}" for times in results)] for name in results[0]]
-    for label, ours, peer, limit, at_least in (
-        ("Sample, `fast` / `grad_norm`: at most 1.5", "**Sample, `fast`**", "`grad_norm`", 1.5, False),
-        (
-            "A call per statistic / sample, torch alone: at least 3",
-            "A call per statistic",
-            "**Sample, torch alone**",
-            3,
-            True,
-        ),
-        (
-            "With histograms, `fast` / `grad_norm`: at most 4",
-            "**Sample with histograms, `fast`**",
-            "`grad_norm`",
-            4,
-            False,
-        ),
-        ("Guard, `fast` / `grad_norm`: at most 1", "**Guard, `fast`**", "`grad_norm`", 1, False),
-        ("Guard, torch alone / `grad_norm`: at most 1", "**Guard, torch alone**", "`grad_norm`", 1, False),
+    fast, plain = kernels(device)
+    for ours, peer, limit, at_least in (
+        (f"Sample, {fast}", "`grad_norm`", 1, False),
+        ("A call per statistic", f"Sample, {plain}", 3, True),
+        (f"Histograms, {fast}", "`grad_norm`", 4, False),
+        (f"Guard, {fast}", "`grad_norm`", 1, False),
+        (f"Guard, {plain}", "`grad_norm`", 1, False),
     ):
-        rows.append(
-            [label, *(verdict(times[ours] / times[peer], limit, at_least=at_least) for times in results)]
-        )
+        ratios = (verdict(times[ours] / times[peer], limit, at_least=at_least) for times in results)
+        rows.append([f"{ours} / {peer}: at {'least' if at_least else 'most'} {limit}", *ratios])
     table(f"One step in milliseconds, and ratios, threads: {threads}", ["", *MODELS], rows)
+
+
+def report_many(threads, device):
+    net = models.with_gradients(models.many_tensors().to(device))
+    with quietly(), ExitStack() as recorders:
+        rivals = {"`grad_norm`": lambda: grad_norm(net, 2)}
+        for label, kernel in kernels(device).items():
+            rivals[f"Guard, {label}"] = on_kernel(kernel, stepping(recorders, net, every_n_steps=10**9))
+        times = race(rivals, rounds=(9, 9))
+    peer = times.pop("`grad_norm`")
+    rows = [[name, f"{taken * 1e3:.0f}", verdict(taken / peer, 0.5)] for name, taken in times.items()]
+    header = ["", "ms", f"Relative to `grad_norm` ({peer * 1e3:.0f} ms): at most 0.5"]
+    table(f"50,000 small tensors, threads: {threads}", header, rows)
 
 
 def kilobytes(field):

@@ -6,10 +6,24 @@ import statistics
 import time
 from contextlib import contextmanager, redirect_stdout
 
+import torch
+
+
+def kernels(device):
+    """By their labels. The first is the faster one."""
+    return (
+        {"`fast`": "numba", "torch alone": "torch"}
+        if device == "cpu"
+        else {"Triton": "triton", "torch alone": "torch"}
+    )
+
 
 def seconds(work):
+    """With the work that it leaves in a GPU's queue."""
     start = time.perf_counter()
     work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
     return time.perf_counter() - start
 
 
@@ -28,8 +42,9 @@ def race(rivals, budget=1.5, rounds=(3, 40)):
 def on_kernel(kernel, work):
     def run():
         os.environ["GRADLOG_KERNEL"] = kernel
-        work()
+        result = work()
         del os.environ["GRADLOG_KERNEL"]
+        return result
 
     return run
 

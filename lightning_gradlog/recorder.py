@@ -81,6 +81,11 @@ class GradientRecorder(FrontEnd):
             raise TypeError(
                 f"The first argument must be the model, an nn.Module, not {type(model).__name__}."
             )
+        if any(isinstance(module, sharding.deepspeed_class()) for module in model.modules()):
+            raise ValueError(
+                "GradientRecorder does not support DeepSpeed, whose engine decides by itself when to step. "
+                "Use a GradientMonitor with Lightning's DeepSpeedStrategy."
+            )
         if scaler is not None and not (hasattr(scaler, "scale") and hasattr(scaler, "is_enabled")):
             raise TypeError(f"`scaler` must be a torch.amp.GradScaler, not {type(scaler).__name__}.")
         options = Options.checked(locals())

@@ -201,7 +201,7 @@ def test_a_forgotten_zero_grad_is_found():
             log.step()
         mse(net, batch).backward()
         with pytest.warns(GradlogWarning, match="stale_grad"):
-            log.step()
+            (log.step(), log.flush())
     assert log.run.findings[["rule", "first_step"]].to_numpy().tolist() == [["stale_grad", 1]]
 
 

@@ -17,6 +17,8 @@ from lightning_gradlog import GradientMonitor
 from tests.reference import mse
 
 ROOT = Path(__file__).parent.parent
+# From `pytest --device`. Only the tests that ask for it leave the CPU.
+DEVICE = os.environ.get("GRADLOG_TEST_DEVICE", "cpu")
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 

@@ -60,17 +60,17 @@ class LastWord(Callback):
 
 _SUPPORTED = {"SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy", "ModelParallelStrategy"}
 _REFUSED = {
-    "DeepSpeedStrategy": "it keeps gradients in buffers of its own, so `.grad` does not hold them",
     "XLAStrategy": "it averages gradients only inside the optimizer step, and compiles every reading",
     "SingleDeviceXLAStrategy": "it would compile and run a graph for every reading",
 }
 
 
-def check_strategy(trainer: "Trainer", who: str) -> None:
+def check_strategy(trainer: "Trainer", who: str, **also_refused: str) -> None:
     """Refuse what cannot be logged rightly. Classes go by name, to cover both packages."""
     name = type(trainer.strategy).__name__
     ancestry = [base.__name__ for base in type(trainer.strategy).__mro__]
-    reason = next((_REFUSED[base] for base in ancestry if base in _REFUSED), None)
+    refused = _REFUSED | also_refused
+    reason = next((refused[base] for base in ancestry if base in refused), None)
     if reason or _SUPPORTED.isdisjoint(ancestry):
         raise ValueError(
             f"{who} does not support {name}: {reason or 'it is not known where it keeps gradients'}. "
@@ -82,6 +82,11 @@ def check_strategy(trainer: "Trainer", who: str) -> None:
 def trained_model(trainer: "Trainer") -> nn.Module:
     """The LightningModule with any wrappers around it."""
     return trainer.strategy.model or trainer.lightning_module
+
+
+def deepspeed_engine(trainer: "Trainer") -> Any:
+    """None under any other strategy."""
+    return model if isinstance(model := trained_model(trainer), sharding.deepspeed_class()) else None
 
 
 def trainer_ranks(trainer: "Trainer") -> Ranks:

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from ..notices import warn
+from .base import deepspeed_engine
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -151,3 +152,35 @@ class StepCounter:
         except AttributeError as error:
             self.warn_once(f"The steps of raw optimizers are not logged. {_MOVED} {error!r}")
             return None
+
+
+class EngineCounter(StepCounter):
+    """The steps of a DeepSpeed engine, which accumulates by its own count of batches, also across epochs.
+
+    Lightning calls the optimizer's hooks for every batch, and its count falls behind after an odd epoch.
+    """
+
+    def __init__(self, trainer: "Trainer", raw_steps: int, engine: Any) -> None:
+        super().__init__(trainer, raw_steps)
+        self._engine, self._steps_before = engine, trainer.global_step - engine.global_steps
+
+    @property
+    def step(self) -> int:
+        return int(self._steps_before + self._engine.global_steps + self.raw_steps)
+
+    @property
+    def starts_window(self) -> bool:
+        return self.is_automatic and not self._engine.micro_steps % self._engine.gradient_accumulation_steps()
+
+    @property
+    def may_step(self) -> bool:
+        return bool(self._engine.is_gradient_accumulation_boundary())
+
+    def index_of(self, optimizer: Optimizer) -> int | None:
+        return super().index_of(optimizer) if self.may_step else None
+
+
+def counter_for(trainer: "Trainer", raw_steps: int) -> StepCounter:
+    """`raw_steps` is how far the count is ahead of the Trainer's."""
+    engine = deepspeed_engine(trainer)
+    return StepCounter(trainer, raw_steps) if engine is None else EngineCounter(trainer, raw_steps, engine)

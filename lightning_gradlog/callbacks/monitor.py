@@ -23,7 +23,7 @@ from ..schema import DEFAULT_STATS
 from ..storage.reader import open_log
 from . import start
 from .base import Callback, LastWord, check_strategy
-from .counter import NO_STEP, StepCounter
+from .counter import NO_STEP, StepCounter, counter_for
 from .handover import Handover
 from .metrics import LoggedMetrics
 
@@ -138,7 +138,7 @@ class GradientMonitor(FrontEnd, Callback):
             start.check_patterns(trainer, self._options)
             return
         state = self._loaded if trainer.ckpt_path else self._state
-        self._counter = StepCounter(trainer, state.get("raw_steps", 0))
+        self._counter = counter_for(trainer, state.get("raw_steps", 0))
         self._metrics = LoggedMetrics(trainer, self._options.extra_scalars, self._counter.warn_once)
         try:
             session = start.open_session(self._counter, self._options, state, self._log_to_logger)
@@ -317,8 +317,8 @@ class GradientMonitor(FrontEnd, Callback):
             session.pass_over_step(optimizer)
 
     def _keep_state(self, session: Session) -> None:
-        steps = {"trainer_step": self._counter.trainer.global_step, "raw_steps": self._counter.raw_steps}
-        self._state = session.state() | steps
+        step = self._counter.trainer.global_step
+        self._state = session.state() | {"trainer_step": step, "raw_steps": self._counter.step - step}
 
     def _tell_parent_process(self) -> None:
         if location := self._writer.location:

@@ -68,7 +68,9 @@ class GradientNoise(Callback):
 
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         if stage == "fit":
-            check_strategy(trainer, type(self).__name__)
+            check_strategy(
+                trainer, type(self).__name__, DeepSpeedStrategy="it keeps gradients in buffers of its own"
+            )
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._ranks, self._has_added = trainer_ranks(trainer), False

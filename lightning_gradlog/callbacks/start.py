@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from inspect import signature
 from typing import TYPE_CHECKING, Any, cast
@@ -17,7 +18,8 @@ from ..recording.writer import Start
 from ..step.loop import Listener, Loop
 from ..storage import files
 from ..tensors.hooks import has_compiled_parts
-from .base import trained_model, trainer_ranks
+from ..tensors.zero import EngineScaler
+from .base import deepspeed_engine, trained_model, trainer_ranks
 from .counter import BARE_BACKWARD, StepCounter
 from .loggers import Loggers
 
@@ -58,6 +60,8 @@ def open_session(
         if log_to_logger and trainer.is_global_zero
         else Listener(),
     )
+    if engine := deepspeed_engine(trainer):
+        loop = _under_deepspeed(loop, engine)
     return Session(
         options, loop, Start(folder, counter.step, state if counter.step else {}, _nearby(trainer))
     )
@@ -66,6 +70,13 @@ def open_session(
 def check_patterns(trainer: "Trainer", options: Options) -> None:
     """`fast_dev_run` writes nothing, but it should show up a wrong pattern."""
     options.select(Inventory(trained_model(trainer), trainer.optimizers)).require_any()
+
+
+def _under_deepspeed(loop: Loop, engine: Any) -> Loop:
+    """The engine scales the loss and clips by itself, and its backward cannot be repeated."""
+    max_norm = float(engine.gradient_clipping()) or None
+    loop = replace(loop, is_clipped=bool(max_norm), max_norm=max_norm, clips_as_told=True)
+    return replace(loop, scaler=EngineScaler(engine), scales_loss=False, replay=None)
 
 
 def _max_norm(trainer: "Trainer") -> float | None:

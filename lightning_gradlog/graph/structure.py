@@ -20,7 +20,7 @@ def structure_of(roots: Sequence[Any], inventory: Inventory) -> Structure:
     nodes, unknown = nodes_of(functions, inventory)
     operations = {node.operation for node in nodes}
     # FSDP puts tensors of its own into the graph, in place of the parameters.
-    if unknown and inventory.is_wrapped_by_fsdp:
+    if unknown and inventory.is_under_sharding:
         return Structure(_as_chain(nodes, inventory.names), False, reached=_used(nodes))
     strays = _strays(unknown, inventory)
     if "CheckpointFunction" in operations:  # A reentrant checkpoint hides the parameters inside it.

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from ..schema import Floats
 from ..storage.parameters import Descriptions, ParameterRecords
-from ..tensors import sharding
+from ..tensors import sharding, zero
 from ..tensors.measure import measure
 from ..tensors.measurement import Measurement
 from ..tensors.pending import fetch
@@ -32,12 +32,13 @@ class Inventory:
         self.parameters, self.modules = walk(model)
         self.names = [entry.name for entry in self.parameters]
         self.tensors = [entry.tensor for entry in self.parameters]
-        self._flat = sharding.flat_shards(model)
+        self._zero = zero.partitions_of(model)
+        self._flat = self._zero.shards if self._zero else sharding.flat_shards(model)
         self.is_sharded = any(shard.spread.shards > 1 for shard in self._flat.values()) or any(
             map(sharding.is_dtensor, self.tensors)
         )
         self.is_flattened = bool(self._flat)
-        self.is_wrapped_by_fsdp = self.is_sharded or self.is_flattened
+        self.is_under_sharding = self.is_sharded or self.is_flattened
         self._indices = {id(tensor): index for index, tensor in enumerate(self.tensors)}
         self._per_rank = sharding.left_to_each_rank(model)
         self._lazy = [tensor for tensor in self.tensors if nn.parameter.is_lazy(tensor)]
@@ -46,8 +47,11 @@ class Inventory:
         self._signature = _signature(optimizers)
         homes: dict[int, dict[int, int]] = {}
         for number, optimizer in enumerate(optimizers):
-            for place, group in enumerate(optimizer.param_groups):
-                for tensor in group["params"]:
+            groups = (
+                self._zero.groups if self._zero else [group["params"] for group in optimizer.param_groups]
+            )
+            for place, group in enumerate(groups):
+                for tensor in group:
                     homes.setdefault(id(tensor), {})[number] = place
         self.homes = [homes.get(id(tensor), {}) for tensor in self.tensors]
         self._described: tuple[object, Descriptions] | None = None
@@ -91,17 +95,19 @@ class Inventory:
         return ranks.size // shards, ranks.rank < shards
 
     def gradients(self, indices: Iterable[int]) -> list[Tensor | None]:
+        if self._zero:
+            return [self._zero.gradient(self.tensors[index]) for index in indices]
         return [self.tensors[index].grad for index in indices]
 
     def leaves(self, indices: Sequence[int]) -> dict[Tensor, dict[int, slice | None]]:
         """The tensors that a backward reaches, each with the parameters that it is or holds a span of."""
         found: dict[Tensor, dict[int, slice | None]] = {}
-        for index, weight in zip(indices, self.weights(indices), strict=True):
-            if weight is not None and weight.requires_grad:
-                shard = self._flat.get(id(weight))
-                found.setdefault(shard.flat if shard else weight, {})[index] = (
-                    shard.span(weight) if shard else None
-                )
+        for index in indices:
+            if (tensor := self.tensors[index]).requires_grad and not nn.parameter.is_lazy(tensor):
+                if (shard := self._flat.get(id(tensor))) and shard.flat is not None:
+                    found.setdefault(shard.flat, {})[index] = shard.span(tensor)
+                else:
+                    found[tensor] = {index: None}
         return found
 
     def is_cleared(self) -> bool:
@@ -109,6 +115,8 @@ class Inventory:
         return not self.is_flattened and all(tensor.grad is None for tensor in self.tensors)
 
     def weights(self, indices: Iterable[int]) -> list[Tensor | None]:
+        if self._zero:
+            return [self._zero.weight(self.tensors[index]) for index in indices]
         return [None if nn.parameter.is_lazy(tensor := self.tensors[i]) else tensor for i in indices]
 
     def measure(

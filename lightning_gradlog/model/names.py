@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from ..tensors.sharding import deepspeed_class
+
 ROOT = "(model)"
 
 # The attributes under which compile, FSDP, activation checkpointing and Fabric keep the real module.
@@ -95,7 +97,9 @@ def walk(model: nn.Module) -> tuple[list[NamedParameter], list[NamedModule]]:
 
 
 def _is_wrapped(parent: nn.Module, key: str) -> bool:
-    return key in WRAPPER_SEGMENTS or (key == "module" and isinstance(parent, _PARALLEL_WRAPPERS))
+    return key in WRAPPER_SEGMENTS or (
+        key == "module" and isinstance(parent, (*_PARALLEL_WRAPPERS, deepspeed_class()))
+    )
 
 
 def _add_names(entry: Named, name: str, raw: str, holder: NamedModule | None) -> None:

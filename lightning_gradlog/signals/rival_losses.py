@@ -139,7 +139,7 @@ class RivalLosses(Signal):
 
     def _gradients_of(self, terms: Mapping[str, Tensor]) -> Gradients:
         inventory = self._selection.inventory
-        if inventory.is_wrapped_by_fsdp:
+        if inventory.is_under_sharding:
             raise NoExtraBackward("the model is sharded")
         weights = zip(self._selection.indices, inventory.weights(self._selection.indices), strict=True)
         trainable = {

@@ -106,14 +106,15 @@ def _sum_of_squares(a: Any, b: Any, c: Any, d: Any, rest: Any) -> Any:
 
 @_compiled
 def _blocks(layout: Any, share: int, shares: int) -> Any:
-    """This thread's share of the blocks, each with the row of its tensor."""
-    blocks = 0
+    """This thread's share of the blocks, each with the row of its tensor. A generator would leak memory."""
+    found, blocks = [], 0
     for row in range(layout.shape[1]):
         values = numba.carray(_pointer(layout[0, row]), layout[1, row])
         for start in range(0, values.size, _BLOCK):
             blocks += 1
             if blocks % shares == share:
-                yield row, values[start : start + _BLOCK]
+                found.append((row, values[start : start + _BLOCK]))
+    return found
 
 
 @_compiled

@@ -217,7 +217,7 @@ class _Workspace:
     def records(self) -> Tensor:
         self._exact[1].neg_()
         exact = self._exact.double()
-        return torch.cat([exact[:2], self._sums, exact[2:]]).T
+        return torch.cat([exact[:2].T, self._sums.T, exact[2:].T], dim=1)
 
     def _side_by_side(self, pieces: list[Tensor], sizes: list[int]) -> Tensor:
         # A single copy that both leaves MPS and casts gives garbage, up to torch 2.13.

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..notices import warn
+from .zero import EngineScaler
 
 _warned_of: WeakSet[Any] = WeakSet()
 
@@ -18,6 +19,8 @@ def is_still_scaled(scaler: Any, optimizers: Iterable[Optimizer], *, usually: bo
 
     `usually` is the answer in an ordinary step, which is taken if its private state has moved.
     """
+    if isinstance(scaler, EngineScaler):
+        return True
     try:
         states = scaler._per_optimizer_states if scaler is not None and scaler.is_enabled() else {}
         return all(id(each) not in states or states[id(each)]["stage"].name == "READY" for each in optimizers)

@@ -1,4 +1,4 @@
-"""How a tensor is spread over ranks: as a DTensor, as a flat FSDP shard, or not at all."""
+"""How a tensor is spread over ranks: as a DTensor, as a flat shard, or not at all."""
 
 import sys
 from collections import defaultdict
@@ -19,11 +19,11 @@ class Spread(NamedTuple):
 
 
 class FlatShard(NamedTuple):
-    """What the flat shards of `FullyShardedDataParallel` no longer tell about a parameter."""
+    """What flat shards no longer tell about a parameter. `flat` is FSDP's parameter that holds it."""
 
     shape: torch.Size
     spread: Spread
-    flat: Any
+    flat: Any = None
 
     def span(self, parameter: Tensor) -> slice:
         """Where the parameter lies in the whole flat one."""
@@ -33,13 +33,13 @@ class FlatShard(NamedTuple):
         return slice(start, start + self.shape.numel())
 
 
-def _loaded(module: str, name: str) -> Any:
+def loaded(module: str, name: str) -> Any:
     """A class from a module that is slow to import. If nobody has imported it, it has no instances."""
     return getattr(sys.modules.get(module), name, ())
 
 
 def is_dtensor(tensor: Tensor | None) -> bool:
-    return type(tensor) is not Tensor and isinstance(tensor, _loaded("torch.distributed.tensor", "DTensor"))
+    return type(tensor) is not Tensor and isinstance(tensor, loaded("torch.distributed.tensor", "DTensor"))
 
 
 def spread_of(tensor: Any) -> Spread:
@@ -117,13 +117,13 @@ def local_parts(tensors: Sequence[Any]) -> list[Any]:
 
 def _awaited(tensor: Any) -> Any:
     """The result of a collective that may still be under way."""
-    pending = _loaded("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+    pending = loaded("torch.distributed._functional_collectives", "AsyncCollectiveTensor")
     return tensor.wait() if isinstance(tensor, pending) else tensor
 
 
 def is_parallel(model: nn.Module) -> bool:
     """Whether the model is one that all ranks train together."""
-    wrappers = (nn.parallel.DistributedDataParallel, _fsdp1_class())
+    wrappers = (nn.parallel.DistributedDataParallel, _fsdp1_class(), deepspeed_class())
     return any(isinstance(m, wrappers) for m in model.modules()) or any(map(is_dtensor, model.parameters()))
 
 
@@ -134,7 +134,7 @@ def joins_uneven_inputs(model: nn.Module) -> bool:
 def reshard(model: nn.Module) -> None:
     """After a forward without a backward, FSDP2 leaves gathered stand-ins in place of its parameters."""
     for module in model.modules():
-        if isinstance(module, _loaded("torch.distributed.fsdp", "FSDPModule")):
+        if isinstance(module, loaded("torch.distributed.fsdp", "FSDPModule")):
             module.reshard()
 
 
@@ -163,7 +163,7 @@ def flat_shards(model: nn.Module) -> dict[int, FlatShard]:
 
 def tensor_parallel_group(model: nn.Module) -> Any:
     """The process group of the ranks that work on the same batch, or None if this rank has its own."""
-    has_fsdp = any(isinstance(m, _loaded("torch.distributed.fsdp", "FSDPModule")) for m in model.modules())
+    has_fsdp = any(isinstance(m, loaded("torch.distributed.fsdp", "FSDPModule")) for m in model.modules())
     tensors: list[Any] = [parameter for parameter in model.parameters() if is_dtensor(parameter)]
     for mesh in dict.fromkeys(tensor.device_mesh for tensor in tensors):
         named = [
@@ -193,5 +193,9 @@ def numel(shape: Sequence[int], dtype: torch.dtype) -> int:
     return prod(shape) * (2 if dtype.is_complex else 1)
 
 
+def deepspeed_class() -> Any:
+    return loaded("deepspeed.runtime.engine", "DeepSpeedEngine")
+
+
 def _fsdp1_class() -> Any:
-    return _loaded("torch.distributed.fsdp", "FullyShardedDataParallel")
+    return loaded("torch.distributed.fsdp", "FullyShardedDataParallel")

@@ -63,7 +63,8 @@ def test_a_barebones_trainer_is_sampled_every_50_steps():
     assert read("gradlog").wide("rms").index.tolist() == [0, 50]
 
 
-def test_files_get_their_rows_at_the_flush_interval_and_the_frame_at_once():
+def test_files_get_their_rows_at_the_flush_interval_and_the_frame_at_once(monkeypatch):
+    monkeypatch.setattr("lightning_gradlog.recording.workbook._SHARE", 1)
     watcher, seen = monitor(flush_every_n_steps=3, excel=True), {}
 
     def look(trainer):
@@ -131,7 +132,7 @@ def test_an_unwritable_folder_fails_before_the_first_step():
 
 
 @pytest.mark.parametrize("callback", [GradientMonitor, GradientNoise])
-@pytest.mark.parametrize("name", ["DeepSpeedStrategy", "XLAStrategy", "SingleDeviceXLAStrategy"])
+@pytest.mark.parametrize("name", ["XLAStrategy", "SingleDeviceXLAStrategy"])
 def test_unsupported_strategies_are_refused_by_name(name, callback):
     """The real ones need hardware, so a working strategy stands in under each real class's name."""
     assert hasattr(pytorch_lightning.strategies, name)

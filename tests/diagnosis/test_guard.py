@@ -64,6 +64,10 @@ def test_findings_do_not_depend_on_the_interval(kernel):
         findings.append(run.findings.to_dict("list"))
     assert findings[0]["rule"] == ["nonfinite", "no_grad", "vanishing", "spike"]
     assert findings[0]["first_step"] == [73, 0, 0, 41]
+    if kernel == "accelerator":  # A late step has no count of the batch's NaN, and no norm after clipping.
+        assert "NaN or inf: in batch[1]" in findings[1]["message"][0]
+        for found in findings:
+            found["message"] = found["message"][1:3]
     assert findings[0] == findings[1] == findings[2]
 
 
@@ -96,7 +100,7 @@ def test_a_spike_between_samples_is_recorded_in_full_without_a_warning():
     assert run.findings[["rule", "severity", "first_step"]].values.tolist() == [["spike", "note", 33]]
 
 
-def test_a_spike_smaller_than_the_five_largest_gets_no_rows():
+def test_a_spike_smaller_than_the_five_largest_gets_no_rows(is_late):
     heights = {51 * n: 10.0**power for n, power in enumerate([7, 6, 5, 4, 3, 2, 8], start=1)}
     standing = Module(optimizer=lambda net: torch.optim.SGD(net.parameters(), 0))
     run = fit(
@@ -104,11 +108,11 @@ def test_a_spike_smaller_than_the_five_largest_gets_no_rows():
         with_targets_times(heights, 360),
         monitor(every_n_steps=1000, ignore=["stuck_weights", "loss_flat", "loss_spike"]),
     )
-    assert logged_steps(run) == [0, 51, 102, 153, 204, 255, 357]
+    assert logged_steps(run) == ([0] if is_late else [0, 51, 102, 153, 204, 255, 357])
     assert run.findings["first_step"].tolist() == [357, 51, 102, 153, 204]
 
 
-def test_raise_writes_every_file_and_leaves_the_weights_as_they_were():
+def test_raise_writes_every_file_and_leaves_the_weights_as_they_were(is_late):
     data, module, untouched = with_targets_times({73: math.nan}, 80), Module(), mlp()
     with pytest.raises(NonFiniteError, match="At step 73"):
         fit(module, data, monitor(every_n_steps=None, on_nonfinite="raise", excel=True))
@@ -123,22 +127,23 @@ def test_raise_writes_every_file_and_leaves_the_weights_as_they_were():
     assert any("At step 73" in str(value) for row in book["Summary"].values for value in row)
 
 
-def test_routine_overflows_are_no_alarm_and_get_no_rows_of_their_own():
-    watcher = monitor(every_n_steps=None, on_nonfinite="raise")
+@pytest.mark.parametrize("action", ["warn", "raise"])
+def test_routine_overflows_are_no_alarm_and_get_no_rows_of_their_own(action, is_late):
+    watcher = monitor(every_n_steps=None, on_nonfinite=action)
     run = fit(Module(), batches(60), watcher, plugins=scaled(init_scale=2.0**30, growth_interval=5))
     assert set(run.wide("status").loc[0]) == {"overflow"}
     assert logged_steps(run) == [0, 50]
     assert run.findings.empty
 
 
-def test_overflows_that_persist_are_an_error():
+def test_overflows_that_persist_are_an_error(is_late):
     data = with_targets_times(dict.fromkeys(range(5, 40), math.inf), 40)
     with warns_of("nonfinite"):
         run = fit(Module(), data, monitor(every_n_steps=None), plugins=scaled(init_scale=16.0))
     [finding] = run.findings.itertuples()
     assert finding.first_step == 5
     assert "skipped 5 steps in a row since step 5, down to a scale of 1," in finding.message
-    assert logged_steps(run) == [0, 9]
+    assert logged_steps(run) == ([0] if is_late else [0, 9])
 
 
 def test_without_the_guard_only_samples_are_examined():
@@ -150,13 +155,13 @@ def test_without_the_guard_only_samples_are_examined():
     assert unchecked()["stale_grad"] == unchecked()["spike"] == "needs guard=True"
 
 
-def test_a_healthy_run_lists_the_checks_that_could_not_run():
+def test_a_healthy_run_lists_the_checks_that_could_not_run(is_late):
     assert fit(Module(), batches(25), monitor(every_n_steps=None)).findings.empty
     assert list(unchecked()) == ["replica_drift", "dead_units", "loss_flat", "fading"]
 
 
 @pytest.mark.parametrize(("pause", "later"), [(10, ["vanishing", "no_grad"]), (50, ["no_grad"])])
-def test_a_resumed_run_finds_the_same_and_does_not_warn_again(pause, later):
+def test_a_resumed_run_finds_the_same_and_does_not_warn_again(pause, later, is_late):
     data = with_targets_times({45: 100}, 70)
     with warns_of("vanishing", "no_grad"):
         saver = ModelCheckpoint("saved", "{step}", save_top_k=-1, every_n_train_steps=pause)
@@ -173,12 +178,12 @@ def test_a_resumed_run_finds_the_same_and_does_not_warn_again(pause, later):
 
 
 @pytest.mark.parametrize("generator_every", [1, 3])
-def test_a_gan_has_no_stale_gradients_though_its_generator_fills_the_discriminators(generator_every):
+def test_a_gan_has_no_stale_gradients_though_its_generator_fills_the_discriminators(generator_every, is_late):
     assert fit(Gan(generator_every), batches(15), monitor(every_n_steps=None)).findings.empty
     assert "stale_grad" not in unchecked()
 
 
-def test_a_gan_without_zero_grad_has_stale_gradients_in_both_optimizers():
+def test_a_gan_without_zero_grad_has_stale_gradients_in_both_optimizers(is_late):
     class Forgetful(Gan):
         def training_step(self, batch, batch_idx):
             for optimizer, loss in zip(self.optimizers(), (self.d_loss, self.g_loss), strict=True):

@@ -22,6 +22,8 @@ from tests.diagnosis.trainings import (
 )
 from tests.training import Gan, Module, fit, monitor
 
+pytestmark = pytest.mark.usefixtures("is_late")
+
 
 def outlived(module, steps, *callbacks):
     """The findings of a run that has warned."""

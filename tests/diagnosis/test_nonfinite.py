@@ -51,7 +51,7 @@ def test_a_mask_of_minus_infinity_before_the_fault_is_not_blamed():
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
-def test_a_backward_nan_is_traced_by_the_order_of_the_forward(is_compiled):
+def test_a_backward_nan_is_traced_by_the_order_of_the_forward(is_compiled, is_late):
     net = Net(with_change(root_of_zero))
     found = alarms(learner(torch.compile(net, backend="aot_eager") if is_compiled else net), 2)
     assert (found[0].name[:6], len(found)) == ("net.b.", 1)
@@ -59,7 +59,7 @@ def test_a_backward_nan_is_traced_by_the_order_of_the_forward(is_compiled):
     assert "or in a forward value that the loss does not use" in found[0].message
 
 
-def test_a_weight_that_is_tied_to_the_head_is_not_blamed_for_a_backward_nan_in_between():
+def test_a_weight_that_is_tied_to_the_head_is_not_blamed_for_a_backward_nan_in_between(is_late):
     def forward(net, x):
         return F.linear(net.c(root_of_zero(net.b(net.a(x)))), net.a.weight.T)
 
@@ -87,13 +87,13 @@ def test_weights_that_a_step_has_spoiled_are_blamed_and_not_the_forward():
     assert_only(alarms(learner(), 6, spoil), "nonfinite", "net.c.weight", "the optimizer's last step")
 
 
-def test_adams_eps_in_float16_is_named():
+def test_adams_eps_in_float16_is_named(is_late):
     net = Net(lambda net, x: net.head(net.c(net.b(net.a(x * 0)))))  # Adam divides its zeros by zero.
     [finding] = alarms(learner(net, optimizer=adam(1e-3)), 3, precision="16-true")
     assert "eps of 1e-08 is zero in float16" in finding.message
 
 
-def test_a_run_that_diverges_though_it_is_clipped_is_not_told_to_clip():
+def test_a_run_that_diverges_though_it_is_clipped_is_not_told_to_clip(is_late):
     def growing(net, batch):
         return net(batch[0]).square().mean() * 1e5 ** batch[2]
 
@@ -122,7 +122,7 @@ def unused_forward_nan(x):
         (unused_forward_nan, r"finite .*, but it arose in the forward pass, in sqrt\(\), .*after 'net.b'"),
     ],
 )
-def test_raise_runs_the_step_again_for_the_operation_and_the_line_and_leaves_no_trace(change, words):
+def test_raise_runs_the_step_again_for_the_operation_and_the_line_and_leaves_no_trace(change, words, is_late):
     def build():
         net = if_marked(lambda x: change(F.dropout(x)))
         net.a = nn.Sequential(net.a, nn.BatchNorm1d(16))
@@ -140,7 +140,7 @@ def test_raise_runs_the_step_again_for_the_operation_and_the_line_and_leaves_no_
 
 @pytest.mark.filterwarnings("ignore:.nonfinite")
 @needs_saved_tensors
-def test_a_distribution_that_refuses_nan_before_any_backward_still_gets_a_finding():
+def test_a_distribution_that_refuses_nan_before_any_backward_still_gets_a_finding(is_late):
     def loss(net, batch):
         return (
             -torch.distributions.Categorical(logits=net(batch[0]), validate_args=True)

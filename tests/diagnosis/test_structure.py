@@ -20,6 +20,8 @@ from tests.diagnosis.trainings import (
 )
 from tests.training import Module, fit, monitor, seeded
 
+pytestmark = pytest.mark.usefixtures("is_late")
+
 
 def shrinking(x):
     return x * 1e-6 + x.detach() * (1 - 1e-6)

@@ -7,6 +7,8 @@ from benchmarks.trainings.healthy import HEALTHY
 from benchmarks.trainings.sick import SICK
 from tests.training import needs_saved_tensors
 
+pytestmark = pytest.mark.usefixtures("is_late")
+
 QUICK_SICK = [
     "NaN in a batch",
     "diverging learning rate",

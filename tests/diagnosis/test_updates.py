@@ -10,6 +10,8 @@ from lightning_gradlog import GradientRecorder, GradlogWarning
 from tests.diagnosis.trainings import Net, adam, alarms, assert_only, entropy, examples, findings, learner
 from tests.training import Module, fit, monitor
 
+pytestmark = pytest.mark.usefixtures("is_late")
+
 
 def scheduled(schedule, interval="step"):
     def build(net):

@@ -9,9 +9,10 @@ import shutil
 import sys
 import warnings
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -39,6 +40,8 @@ from lightning_gradlog import (
 )
 from lightning_gradlog.recording.session import Session
 from lightning_gradlog.schema import KINDS
+from lightning_gradlog.tensors import devices
+from tests.recording.test_cost import Transfers
 from tests.reference import in_windows, mse
 from tests.training import At, Module, batches, exactly_scaled, fit, monitor, sgd
 
@@ -72,6 +75,11 @@ def share(batch, rank=None, ranks=None):
 
 def own_loss(net, batch):
     return mse(net, share(batch))
+
+
+def two_groups(net):
+    parameters = list(net.parameters())
+    return torch.optim.SGD([{"params": parameters[:4], "lr": 0.3}, {"params": parameters[4:]}], 0.1)
 
 
 def shard(net, mesh):
@@ -111,9 +119,9 @@ class CpuFSDP(FSDPStrategy):
 
 
 def on_ranks(module, *callbacks, strategy="ddp", data=DATA, nodes=1, **options):
-    devices = int(os.environ["LOCAL_WORLD_SIZE"])
+    local = int(os.environ["LOCAL_WORLD_SIZE"])
     options = {"use_distributed_sampler": False, "accumulate_grad_batches": 2} | options
-    return fit(module, data, *callbacks, strategy=strategy, devices=devices, num_nodes=nodes, **options)
+    return fit(module, data, *callbacks, strategy=strategy, devices=local, num_nodes=nodes, **options)
 
 
 def leave(name, value):
@@ -262,11 +270,11 @@ EVENTS = (
 
 
 class Collectives(TorchDispatchMode):
-    """Counts the collectives that run inside a session's methods, and their largest tensor, by step."""
+    """Counts the collectives and the reads in a session's methods by step, and finds the largest tensor."""
 
     def __init__(self):
         super().__init__()
-        self.counts, self.largest, self.step = Counter(), 0, None
+        self.counts, self.reads, self.largest, self.step = Counter(), Counter(), 0, None
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if "c10d" in function.namespace and "wait" not in function.name():
@@ -290,8 +298,9 @@ class Collectives(TorchDispatchMode):
                     return method(session, *args, **kwargs)
                 self.step = session._schedule.step - (method.__name__ in ("before_apply", "after_step"))
                 depth.append(1)
-                with self:
+                with self, Transfers() as transfers:
                     result = method(session, *args, **kwargs)
+                self.reads[self.step] += transfers.count
                 depth.pop()
                 return result
 
@@ -333,6 +342,21 @@ def traffic(name):
                     "largest": seen.largest,
                 }
     leave(name, found)
+
+
+def late(name):
+    """FSDP2 as on CUDA, with a NaN on one rank in a step between samples."""
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    watcher = monitor(
+        exclude="norm", dirpath=name, every_n_steps=3, track=KINDS[:3], stats=("rms", "histogram")
+    )
+    options = {"data": poisoned(), "strategy": strategy, "accumulate_grad_batches": 1}
+    with ExitStack() as stack:
+        stack.enter_context(patch.multiple(devices, is_host=lambda _: False, is_cuda=lambda _: True))
+        stack.enter_context(patch.dict(os.environ, GRADLOG_KERNEL="torch"))
+        seen = stack.enter_context(Collectives().watching())
+        on_ranks(Meshed(Net()), watcher, **options)
+    leave(name, [[seen.counts[step], seen.reads[step]] for step in range(6)])
 
 
 def terms(net, batch):
@@ -416,6 +440,7 @@ SCENARIOS = {
     "fsdp2_and_tensor_parallel": partial(meshed, data=2, tensor=2),
     "plain_ddp": partial(plain, wrapper="ddp"),
     "plain_fsdp2": partial(plain, wrapper="fsdp2"),
+    "late_sharded": late,
     "rivals": rivals,
     "rivals_sharded": partial(rivals, sharded=True),
     "drifting": drifting,

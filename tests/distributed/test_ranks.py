@@ -46,10 +46,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def torchrun(folder, ranks, names, *options, port=None):
+def torchrun(folder, ranks, names, *options, port=None, module="scenarios", env=None):
     address = "--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port or free_port()}"
     launcher = "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *address, *options
-    return python(*launcher, "-m", "tests.distributed.scenarios", *names, cwd=folder, env=LOOPBACK)
+    return python(
+        *launcher, "-m", f"tests.distributed.{module}", *names, cwd=folder, env=LOOPBACK | (env or {})
+    )
 
 
 @pytest.fixture(scope="module")
@@ -202,6 +204,24 @@ def test_a_nan_on_one_rank_is_recorded_and_treated_alike_on_all(results, layout,
     run = read(results / name)
     assert run.findings[["rule", "first_step"]].to_numpy().tolist() == [["nonfinite", 2]]
     assert run.wide("nonfinite")["net.fc1.weight"].to_dict() == {0: 0, 2: 32}
+
+
+def test_shards_are_merged_on_the_device_so_that_no_rank_waits_between_samples(results):
+    first, second = left(results, "late_sharded")
+    assert first == second
+    assert [first[step] for step in (1, 2, 4, 5)] == [[1, 0]] * 4
+    run, windows = read(results / "late_sharded"), [[batch] for window in WINDOWS for batch in window]
+    expected = plain_loop(Net().double(), windows[:4])
+    for kind in KINDS[:3]:
+        rows = {step: {n: t for n, t in expected[kind][step].items() if "norm" not in n} for step in (0, 3)}
+        assert_rows(run.frame, rows, kind, rel=1e-4)
+        reference.assert_histogram(run.histogram("net.head.weight", 3, kind), rows[3]["net.head.weight"], 1)
+    norms = [
+        statistics([t for n, t in step.items() if "norm" not in n])["norm"]
+        for step in expected["grad"].values()
+    ]
+    assert run.steps["grad_norm"][:4].tolist() == pytest.approx(norms, rel=1e-4)
+    assert run.findings[["rule", "first_step"]].to_numpy().tolist() == [["nonfinite", 4]]
 
 
 @pytest.mark.parametrize("name", ["drifting", "drifting_tensor_parallel"])

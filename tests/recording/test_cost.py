@@ -10,15 +10,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_gradlog import GradientRecorder
-from lightning_gradlog.tensors import devices, kernel_torch
+from lightning_gradlog.tensors import kernel_torch
+from lightning_gradlog.tensors.measure import measure_norms
 from tests.training import Module, batches, fit, monitor, scaled
 
 
 @pytest.fixture(autouse=True)
-def _as_on_an_accelerator(monkeypatch):
-    monkeypatch.setenv("GRADLOG_KERNEL", "torch")
-    monkeypatch.setattr(devices, "is_host", lambda device: False)
-    monkeypatch.setattr(devices, "is_cuda", lambda device: True)
+def _with_small_buffers(as_on_cuda, monkeypatch):
     monkeypatch.setattr(kernel_torch, "ACCELERATOR_BUFFER", 1 << 18)
 
 
@@ -45,7 +43,15 @@ class Transfers(TorchFunctionMode):
     count = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.count += function.__name__ in ("cpu", "item", "tolist", "__bool__", "__float__", "__int__")
+        self.count += function.__name__ in (
+            "cpu",
+            "item",
+            "tolist",
+            "__bool__",
+            "__float__",
+            "__int__",
+            "nonzero",
+        )
         return function(*args, **kwargs or {})
 
 
@@ -105,22 +111,18 @@ def by_batch(mode, count, watcher, **options):
 
 
 @pytest.mark.parametrize("track", ["grad", ("grad", "weight", "input", "output", "output_grad")])
-def test_a_step_makes_one_transfer(track):
+def test_a_sample_makes_one_blocking_read_and_a_guard_step_none(track):
     """A sample makes one more after the clipping, which is outside the hooks that are counted here."""
     watcher = monitor("fc1", every_n_steps=2, track=track)
-    assert by_batch(Transfers, lambda seen: seen.count, watcher, plugins=scaled(init_scale=8)) == [1, 1, 1, 1]
+    assert by_batch(Transfers, lambda seen: seen.count, watcher, plugins=scaled(init_scale=8)) == [1, 0, 1, 0]
 
 
-def test_a_gradient_of_zeros_takes_no_second_transfer():
-    module, counts = Module(loss=lambda net, batch: 0 * net(batch[0]).sum()), []
-    fit(
-        module,
-        batches(2),
-        Around(Transfers, counts, True),
-        monitor(every_n_steps=9),
-        Around(Transfers, counts, False),
-    )
-    assert sum(seen.count for batch, seen in counts if batch == 1) == 1
+def test_a_gradient_of_zeros_takes_no_second_read_on_other_accelerators(monkeypatch):
+    monkeypatch.setattr("lightning_gradlog.tensors.devices.is_cuda", lambda device: False)
+    for tensors in ([torch.ones(3)] * 2, [torch.ones(3), torch.zeros(3)]):
+        with Transfers() as transfers:
+            squares = measure_norms(tensors).squares()
+        assert (transfers.count, list(squares)) == (1, pytest.approx([3, tensors[1].sum().item()]))
 
 
 def test_only_the_last_micro_batch_makes_a_transfer():
@@ -130,9 +132,9 @@ def test_only_the_last_micro_batch_makes_a_transfer():
 def test_updates_take_a_second_transfer():
     assert by_batch(Transfers, lambda seen: seen.count, monitor(track="update", every_n_steps=2)) == [
         2,
-        1,
+        0,
         2,
-        1,
+        0,
     ]
 
 

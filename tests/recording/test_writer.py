@@ -42,6 +42,11 @@ def warned(*patterns):
         assert pattern in message
 
 
+@pytest.fixture(autouse=True)
+def _with_time_for_each_workbook(monkeypatch):
+    monkeypatch.setattr(workbook, "_SHARE", 1)
+
+
 @pytest.fixture
 def locked(monkeypatch):
     """Files named in this set behave as on Windows while Excel has them open: readable, and no more."""
@@ -198,7 +203,6 @@ def test_ctrl_c_right_after_a_write_does_not_write_the_rows_twice(monkeypatch):
 
 
 def test_once_the_workbook_has_spent_its_budget_only_flush_and_the_end_write_it(monkeypatch):
-    monkeypatch.setattr(workbook, "_SECONDS", 1e-9)
     monkeypatch.setattr(workbook, "_SHARE", 0)
     sizes = []
 

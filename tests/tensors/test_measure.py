@@ -6,14 +6,35 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from lightning_gradlog.schema import STATS
 from lightning_gradlog.tensors import kernel_torch, moments
-from lightning_gradlog.tensors.measure import measure_norms, moments_of
+from lightning_gradlog.tensors.measure import measure, measure_norms
 from tests.reference import assert_statistics, statistics
 
-pytestmark = pytest.mark.usefixtures("kernel")
 with_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 any_tensor = arrays(
     np.float32, array_shapes(min_dims=0, max_dims=3, max_side=9), elements=st.floats(width=32)
 ).map(torch.tensor)
+
+
+@pytest.fixture(params=["numba", "torch", "accelerator", "triton"], autouse=True)
+def place(request, monkeypatch):
+    """Runs a test with each kernel, and moves a tensor to where that kernel works."""
+    if request.param in ("numba", "triton"):
+        pytest.importorskip(request.param)
+    device = "cpu" if request.param in ("numba", "torch") else request.getfixturevalue("device")
+    monkeypatch.setenv("GRADLOG_KERNEL", request.param.replace("accelerator", "torch"))
+    if request.param == "triton" and device == "cpu" and "large" in request.fixturenames:
+        monkeypatch.setattr(request.getfixturevalue("triton"), "BLOCK", 1 << 17)
+    return lambda tensor: tensor if tensor is None else tensor.to(device)
+
+
+@pytest.fixture
+def large():
+    """Triton's interpreter takes a millisecond for each block, so these tests give it larger ones."""
+
+
+@pytest.fixture
+def moments_of(place):
+    return lambda tensors: measure(list(map(place, tensors))).table
 
 
 def as_rows(table):
@@ -21,9 +42,13 @@ def as_rows(table):
     return [{"numel": count} | dict(zip(STATS, row, strict=True)) for count, row in figures]
 
 
-def check(*tensors):
-    for row, tensor in zip(as_rows(moments_of(tensors)), tensors, strict=True):
-        assert_statistics(row, tensor)
+@pytest.fixture
+def check(moments_of):
+    def check(*tensors):
+        for row, tensor in zip(as_rows(moments_of(tensors)), tensors, strict=True):
+            assert_statistics(row, tensor)
+
+    return check
 
 
 def noise(*shape, dtype=torch.float32):
@@ -32,13 +57,13 @@ def noise(*shape, dtype=torch.float32):
 
 @with_fixtures
 @given(st.lists(any_tensor, min_size=1, max_size=8))
-def test_statistics_of_any_floats_equal_numpy(tensors):
+def test_statistics_of_any_floats_equal_numpy(check, tensors):
     check(*tensors)
 
 
 @with_fixtures
 @given(st.lists(any_tensor, min_size=1, max_size=6))
-def test_merged_parts_equal_the_whole(parts):
+def test_merged_parts_equal_the_whole(moments_of, parts):
     whole = moments.empty(1)
     moments.merge_into(whole, [0] * len(parts), moments_of(parts))
     assert_statistics(as_rows(whole)[0], parts)
@@ -46,26 +71,26 @@ def test_merged_parts_equal_the_whole(parts):
 
 @with_fixtures
 @given(any_tensor, st.sampled_from([2.0**-10, 3.0, 65536.0]))
-def test_dividing_moments_equals_dividing_the_tensor(tensor, divisor):
+def test_dividing_moments_equals_dividing_the_tensor(moments_of, tensor, divisor):
     assert_statistics(as_rows(moments.divided(moments_of([tensor]), divisor))[0], tensor.double() / divisor)
 
 
 @pytest.mark.parametrize("magnitude", [1e-30, 1e-20, 1, 1e20, 1e30])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
-def test_accuracy_holds_at_any_magnitude(dtype, magnitude):
+def test_accuracy_holds_at_any_magnitude(check, dtype, magnitude):
     check((noise(70_001).double() * magnitude).to(dtype))
 
 
 @pytest.mark.parametrize("magnitude", [1e-7, 1e-5, 300, 1e4])
-def test_float16_is_accurate_where_its_squares_are_not(magnitude):
+def test_float16_is_accurate_where_its_squares_are_not(check, magnitude):
     check((noise(5000) * magnitude).half())
 
 
-def test_accuracy_holds_for_50_million_elements_with_a_mean_of_1000_stds():
+def test_accuracy_holds_for_50_million_elements_with_a_mean_of_1000_stds(check, large):
     check(noise(50_000_000).add_(1000))
 
 
-def test_threads_share_the_work_and_count_nothing_twice():
+def test_threads_share_the_work_and_count_nothing_twice(check, large):
     threads = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
@@ -74,12 +99,12 @@ def test_threads_share_the_work_and_count_nothing_twice():
         torch.set_num_threads(threads)
 
 
-def test_a_constant_has_a_std_of_exactly_zero():
+def test_a_constant_has_a_std_of_exactly_zero(moments_of):
     assert as_rows(moments_of([torch.full((1001,), 0.1)]))[0]["std"] == 0
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
-def test_any_layout_and_dtype_is_measured_by_its_values():
+def test_any_layout_and_dtype_is_measured_by_its_values(check):
     repeated = torch.sparse_coo_tensor([[0, 2, 0]], [[1.0, 2], [3, 4], [-1, 5]], (6, 2))
     check(
         repeated,
@@ -101,7 +126,7 @@ def test_any_layout_and_dtype_is_measured_by_its_values():
     assert not repeated.is_coalesced()
 
 
-def test_many_tensors_of_all_sizes_keep_their_own_numbers():
+def test_many_tensors_of_all_sizes_keep_their_own_numbers(check):
     sizes = [
         *range(1, 300, 7),
         kernel_torch.BUFFER_PER_THREAD - 1,
@@ -111,18 +136,18 @@ def test_many_tensors_of_all_sizes_keep_their_own_numbers():
     check(*(noise(size).abs().add(1) * (-1) ** size * size for size in sizes))
 
 
-def test_status_tells_zero_empty_missing_and_nonfinite_apart():
+def test_status_tells_zero_empty_missing_and_nonfinite_apart(moments_of):
     tensors = [torch.ones(2), torch.zeros(2), torch.empty(0), None, torch.tensor([1, torch.inf])]
     assert moments.status(moments_of(tensors)).tolist() == ["ok", "zero", "ok", "no_grad", "nonfinite"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("count", [1000, 200_000])
-def test_the_guards_norm_neither_underflows_nor_overflows(dtype, count):
+def test_the_guards_norm_neither_underflows_nor_overflows(place, dtype, count):
     tensors = [
         (noise(count).double() * size).to(dtype) for size in (1e-30, 1e-22, 0, 1, 1e25, np.inf, np.nan)
     ]
-    measurement = measure_norms(tensors)
+    measurement = measure_norms(list(map(place, tensors)))
     expected = [statistics(tensor)["rms"] for tensor in tensors]
     np.testing.assert_allclose(moments.rms(measurement.table), expected, rtol=1e-4)
     assert (measurement.table[:, moments.NONFINITE] > 0).tolist() == [False] * 5 + [True] * 2

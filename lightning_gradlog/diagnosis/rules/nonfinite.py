@@ -98,9 +98,10 @@ class NonFinite(Rule):
                 "derivative at its input. Keep the input away from there, with a small epsilon or a clamp."
             )
         if origin.phase == "late" and not (is_finite or seen.loss is None or seen.skipped):
+            advice = origin.advice or "Check the batch, and the model for a log or division at zero."
             return "", (
                 f"{loss}, so it arose in the forward pass, or the optimizer's last step spoiled the weights. "
-                f"{origin.advice or 'Check the model for a log or division at zero.'} {self._next_step}"
+                f"{advice} {self._next_step}"
             )
         if origin.phase == "forward" or not (is_finite or seen.loss is None):
             advice = (

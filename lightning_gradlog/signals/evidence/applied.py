@@ -21,7 +21,7 @@ class AppliedNorm(DelayedSignal):
     _wanted: Step | None = None
 
     def check(self, step: Step) -> None:
-        self._wanted = None if step.inventory.is_wrapped_by_fsdp else step
+        self._wanted = None if step.inventory.is_under_sharding else step
 
     def examine(self, step: Step) -> None:
         self.check(step)
