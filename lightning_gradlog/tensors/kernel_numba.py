@@ -14,6 +14,8 @@ from torch import Tensor
 from .. import bins
 from ..schema import Floats
 from . import kernel_torch
+from .lanes import LANES, STREAMS, reduce_lanes
+from .measurement import ALL, Rows
 from .moments import ABS_SUM, MAX, NEG_MIN, NONFINITE, RECORD, SQUARES, SUM, ZEROS
 
 _BLOCK = 4 * 66_000  # Quarters that are not a power of two apart do not compete for cache lines.
@@ -43,42 +45,19 @@ _pointer: Any = intrinsic(_as_pointer)
 
 
 @_compiled
-def _ordered(bits: Any) -> Any:
-    """A float's bits as an integer of the same order, or the reverse. Unlike floats, these vectorize."""
-    return np.int32(bits ^ ((bits >> 31) & _MAGNITUDE))
-
-
-@_compiled
-def _sorted(a: Any, b: Any) -> Any:
-    """Unlike `min` and `max`, this does not look for NaN, so each half is one instruction."""
-    return (a if a < b else b), (a if a > b else b)
-
-
-@_compiled
-def _add_fours(a: Any, b: Any, c: Any, d: Any, record: Any) -> None:
-    # Each addition to a sum waits for the one before, so a sum is split for its parts to overlap.
-    total_ab = total_cd = squares_ab = squares_cd = abs_sum = 0.0
-    zeros = np.int32(0)
-    high, low = np.int32(-_MAGNITUDE - 1), np.int32(_MAGNITUDE)
-    for i in range(a.size):
-        w, x, y, z = np.float64(a[i]), np.float64(b[i]), np.float64(c[i]), np.float64(d[i])
-        total_ab, total_cd = total_ab + w + x, total_cd + y + z
-        squares_ab, squares_cd = squares_ab + w * w + x * x, squares_cd + y * y + z * z
-        abs_sum += np.float64(abs(a[i]) + abs(b[i]) + abs(c[i]) + abs(d[i]))
-        zeros = np.int32(zeros + (a[i] == 0) + (b[i] == 0) + (c[i] == 0) + (d[i] == 0))
-        (low_ab, high_ab), (low_cd, high_cd) = _sorted(a[i], b[i]), _sorted(c[i], d[i])
-        low = min(low, _ordered(np.float32(_sorted(low_ab, low_cd)[0]).view(np.int32)))
-        high = max(high, _ordered(np.float32(_sorted(high_ab, high_cd)[1]).view(np.int32)))
-    if not np.isfinite(abs_sum):  # NaN and inf are rare, so they are only counted in a second look.
-        for values in (a, b, c, d):
-            _add_singly(values, record)
-    elif a.size:
-        record[SUM] += total_ab + total_cd
-        record[SQUARES] += squares_ab + squares_cd
-        record[ABS_SUM] += abs_sum
-        record[ZEROS] += zeros
-        record[MAX] = max(record[MAX], np.int32(_ordered(high)).view(np.float32))
-        record[NEG_MIN] = max(record[NEG_MIN], -np.int32(_ordered(low)).view(np.float32))
+def _add(values: Any, lanes: Any, record: Any) -> None:
+    whole = values.size - values.size % (LANES * STREAMS)
+    reduce_lanes(values[:whole], lanes)
+    if not np.isfinite(
+        lanes[ABS_SUM].sum()
+    ):  # NaN and inf are rare, so they are only counted in a second look.
+        whole = 0
+    else:
+        for column in (SUM, SQUARES, ABS_SUM, ZEROS):
+            record[column] += lanes[column].sum()
+        for column in (MAX, NEG_MIN):
+            record[column] = max(record[column], lanes[column].max())
+    _add_singly(values[whole:], record)
 
 
 @_compiled
@@ -94,12 +73,14 @@ def _add_singly(values: Any, record: Any) -> None:
 
 
 @_compiled
-def _sum_of_squares(a: Any, b: Any, c: Any, d: Any, rest: Any) -> Any:
+def _sum_of_squares(values: Any) -> Any:
+    n = values.size // 4
+    a, b, c, d = values[:n], values[n : 2 * n], values[2 * n : 3 * n], values[3 * n : 4 * n]
     of_a = of_b = of_c = of_d = 0.0
-    for i in range(a.size):
+    for i in range(n):
         of_a, of_b = of_a + np.float64(a[i]) ** 2, of_b + np.float64(b[i]) ** 2
         of_c, of_d = of_c + np.float64(c[i]) ** 2, of_d + np.float64(d[i]) ** 2
-    for value in rest:
+    for value in values[4 * n :]:
         of_a += np.float64(value) ** 2
     return of_a + of_b + of_c + of_d
 
@@ -118,25 +99,17 @@ def _blocks(layout: Any, share: int, shares: int) -> Any:
 
 
 @_compiled
-def _quarters(values: Any) -> Any:
-    """And what is left over. Memory sets the pace, and it delivers four streams faster than one."""
-    n = values.size // 4
-    return values[:n], values[n : 2 * n], values[2 * n : 3 * n], values[3 * n : 4 * n], values[4 * n :]
-
-
-@_compiled
 def _reduce_all(layout: Any, share: int, tables: Any) -> None:
     tables[share, :, MAX] = tables[share, :, NEG_MIN] = -np.inf
+    lanes = np.empty((RECORD, LANES))
     for row, block in _blocks(layout, share, len(tables)):
-        a, b, c, d, rest = _quarters(block)
-        _add_fours(a, b, c, d, tables[share, row])
-        _add_singly(rest, tables[share, row])
+        _add(block, lanes, tables[share, row])
 
 
 @_compiled
 def _square_all(layout: Any, share: int, totals: Any) -> None:
     for row, block in _blocks(layout, share, len(totals)):
-        totals[share, row] += _sum_of_squares(*_quarters(block))
+        totals[share, row] += _sum_of_squares(block)
 
 
 @_compiled
@@ -171,9 +144,9 @@ def _tally_all(layout: Any, share: int, totals: Any) -> None:
                 total[place] += counts[place]
 
 
-def reduce(tensors: Sequence[Tensor]) -> tuple[Sequence[int], Floats]:
+def reduce(tensors: Sequence[Tensor]) -> tuple[Rows, Floats]:
     tables = _in_threads(_reduce_all, tensors, RECORD)
-    return list(range(len(tensors))) * len(tables), tables.reshape(-1, RECORD)
+    return ALL if len(tables) == 1 else list(range(len(tensors))) * len(tables), tables.reshape(-1, RECORD)
 
 
 def squares(tensors: Sequence[Tensor]) -> Floats:

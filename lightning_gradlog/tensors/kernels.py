@@ -14,7 +14,7 @@ from torch import Tensor
 from ..notices import warn
 from ..schema import Floats
 from . import devices, kernel_torch
-from .measurement import ALL, Measurement
+from .measurement import ALL, Measurement, Rows
 from .moments import BINS, SQUARES
 
 _CPU = torch.device("cpu")
@@ -24,7 +24,7 @@ _FOR_TRITON = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 class Kernel(Protocol):
     """Reductions of real, strided, non-empty tensors of one device and dtype. The results are float64."""
 
-    def reduce(self, tensors: Sequence[Tensor]) -> tuple[Sequence[int], Tensor | Floats]:
+    def reduce(self, tensors: Sequence[Tensor]) -> tuple[Rows, Tensor | Floats]:
         """The index of the tensor that each record belongs to, and the records, each `RECORD` wide."""
 
     def squares(self, tensors: Sequence[Tensor]) -> Tensor | Floats:

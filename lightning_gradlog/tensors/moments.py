@@ -8,7 +8,6 @@ Plain float64 power sums are enough: they cover every float32 magnitude, and `st
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -33,9 +32,13 @@ def empty(rows: int, *, with_bins: bool = False) -> Floats:
 @np.errstate(all="ignore")
 def merge_into(table: Floats, owners: ArrayLike | slice, records: Floats) -> None:
     """Merge `records[i]` into `table[owners[i]]`."""
-    rows: Any = owners if isinstance(owners, slice) else np.asarray(owners, dtype=np.intp)
-    np.add.at(table[:, SUM : records.shape[1]], rows, records[:, SUMS])
-    np.maximum.at(table[:, EXTREMES], rows, records[:, EXTREMES])
+    sums, extremes = table[:, SUM : records.shape[1]], table[:, EXTREMES]
+    if isinstance(owners, slice):  # Each row comes once, which is many times as fast.
+        sums[owners] += records[:, SUMS]
+        extremes[owners] = np.maximum(extremes[owners], records[:, EXTREMES])
+    else:
+        np.add.at(sums, rows := np.asarray(owners, dtype=np.intp), records[:, SUMS])
+        np.maximum.at(extremes, rows, records[:, EXTREMES])
 
 
 @np.errstate(all="ignore")

@@ -85,7 +85,7 @@ class _Stage1Or2(Partitions):
         if id(parameter) not in self.shards:
             return parameter
         mapping, _ = self._mappings[id(parameter)]
-        return mapping.hp_fragment.detach() if mapping else parameter.new_empty(0, dtype=torch.float32)  # type: ignore[no-any-return]
+        return mapping.hp_fragment.detach() if mapping else parameter.new_empty(0, dtype=torch.float32)
 
     def gradient(self, parameter: Tensor) -> Tensor | None:
         if id(parameter) not in self.shards:

@@ -1,5 +1,7 @@
 """The quick parts of `benchmarks.findings` and `benchmarks.study`: real trainings, at default settings."""
 
+from dataclasses import replace
+
 import pytest
 
 from benchmarks import study
@@ -40,8 +42,10 @@ QUICK_HEALTHY = [
 
 
 @pytest.mark.parametrize("name", QUICK_SICK)
-def test_a_sick_training_gets_its_cause_and_no_other_alarm(name):
+def test_a_sick_training_gets_its_cause_and_no_other_alarm(name, is_late):
     training = SICK[name]
+    if is_late and name in ("diverging learning rate", "persistent float16 overflow"):
+        training = replace(training, cause=("nonfinite", ""))  # The layer of a forward NaN is not known late.
     outcome = training.run(seed=0)
     assert training.passes(outcome), outcome
     assert [found.rule for found in outcome.findings if found.severity != "note"] == [training.cause[0]]
@@ -64,12 +68,16 @@ def test_a_healthy_training_gets_no_alarm(name):
     ],
 )
 @needs_saved_tensors
-def test_architectures_that_we_did_not_write_are_quiet_and_their_faults_named(model, faults):
+def test_architectures_that_we_did_not_write_are_quiet_and_their_faults_named(model, faults, is_late):
     pytest.importorskip("transformers")
     healthy = study.run_healthy(study.MODELS[f"transformers/{model}"])
     assert (healthy.status, healthy.outcome.findings) == ("quiet", [])
-    statuses = {name: study.run_fault(healthy, study.FAULTS[name]).status for name in faults}
+    trials = {name: study.run_fault(healthy, study.FAULTS[name]) for name in faults}
+    for name in {"NaN in forward", "NaN in optimizer"}.intersection(faults) if is_late else ():
+        [finding] = trials.pop(name).outcome.alarms
+        assert "in the forward pass, or the optimizer's last step spoiled the weights" in finding.message
+    statuses = {name: trial.status for name, trial in trials.items()}
     inapplicable = (
         {"NaN in batch": "not applicable"} if model == "llama" else {}
     )  # Its batch has only tokens.
-    assert statuses == dict.fromkeys(faults, "right") | inapplicable
+    assert statuses == dict.fromkeys(trials, "right") | inapplicable

@@ -137,13 +137,13 @@ def test_an_optimizer_that_clears_what_it_has_used_is_no_fault():
 @pytest.mark.parametrize(
     ("clip", "words"), [(None, "Nothing clipped it"), (0.25, "the optimizer got a norm of 0.25.")]
 )
-def test_a_spike_says_whether_clipping_acted(clip, words):
+def test_a_spike_says_whether_clipping_acted(clip, words, is_late):
     data = [(x, y, torch.tensor(100.0 if n == 33 else 1.0)) for n, (x, y) in enumerate(examples(36))]
     found = findings(
         learner(loss=lambda net, batch: entropy(net, batch) * batch[2]), data, gradient_clip_val=clip
     )
     assert [(f.rule, f.first_step) for f in found] == [("spike", 33)]
-    assert words in found[0].message
+    assert "clip" not in found[0].message.lower() if is_late else words in found[0].message
 
 
 # Steps that cannot be seen
