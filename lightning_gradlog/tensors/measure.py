@@ -1,8 +1,7 @@
 """From live tensors of any kind to moments: sort them into groups, and start a kernel on each."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +16,7 @@ from .measurement import ALL, Measurement, Rows
 from .moments import BINS, RECORD, SQUARES, SUM, ZEROS
 from .pending import fetch
 
-_kind_of = attrgetter("__class__", "layout", "is_nested", "dtype", "device")
+_PLAIN = Tensor, nn.Parameter
 
 
 class _Group(NamedTuple):
@@ -82,44 +81,37 @@ def _sorted(
     tensors: Sequence[Tensor | None], with_bins: bool
 ) -> tuple[list[_Group], list[int], list[int], dict[int, int]]:
     """The groups, each tensor's count, the rows without a tensor, and the zeros that sparse ones omit."""
-    by_kind: dict[tuple[Any, bool], dict[int, Tensor]] = {}
+    by_kind: defaultdict[tuple[Any, ...], dict[int, Tensor]] = defaultdict(dict)
     counts, absent, implicit_zeros = [0] * len(tensors), [], {}
     for row, tensor in enumerate(tensors):
         if tensor is None:
             absent.append(row)
             continue
-        if not (is_packed := _is_packed(tensor, kind := _kind_of(tensor))):
+        if not (is_packed := _is_packed(tensor)):
             tensor, counts[row] = _stored_values(tensor)
-            is_packed = _is_packed(tensor, kind := _kind_of(tensor))
+            is_packed = _is_packed(tensor)
             if counts[row]:
                 implicit_zeros[row] = counts[row]
         if count := tensor.numel():
             counts[row] += count
-            by_kind.setdefault((kind[3:], is_packed), {})[row] = tensor
-    groups = [
-        _Group(
-            ALL if len(group) == len(tensors) else list(group),
-            list(group.values()),
-            kernels.choose(dtype, device, with_bins) if is_packed else kernel_torch,
-        )
-        for ((dtype, device), is_packed), group in by_kind.items()
-    ]
+            by_kind[tensor.dtype, tensor.is_cpu or tensor.device, is_packed][row] = tensor
+    groups = []
+    for (*_, is_packed), group in by_kind.items():
+        members = list(group.values())
+        kernel = kernels.choose(members[0].dtype, members[0].device, with_bins) if is_packed else kernel_torch
+        groups.append(_Group(ALL if len(group) == len(tensors) else list(group), members, kernel))
     return groups, counts, absent, implicit_zeros
 
 
-def _is_packed(tensor: Tensor, kind: tuple[Any, ...]) -> bool:
+def _is_packed(tensor: Tensor) -> bool:
     """Whether the tensor is real numbers, one after another, at its data pointer."""
-    return _is_plain(kind) and tensor.is_contiguous() and not tensor.is_neg() and tensor.data_ptr() != 0
-
-
-@cache
-def _is_plain(kind: tuple[Any, ...]) -> bool:
-    cls, layout, is_nested, dtype, _ = kind
     return (
-        cls in (Tensor, nn.Parameter)
-        and layout is torch.strided
-        and not is_nested
-        and dtype.is_floating_point
+        type(tensor) in _PLAIN
+        and tensor.layout is torch.strided
+        and tensor.dtype.is_floating_point
+        and not (tensor.is_nested or tensor.is_neg())
+        and tensor.is_contiguous()
+        and tensor.data_ptr() != 0
     )
 
 
