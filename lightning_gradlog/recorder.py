@@ -185,10 +185,24 @@ class GradientRecorder(FrontEnd):
 
     @with_session
     def _step(self, session: Session, numbers: dict[str, Tensor | float], epoch: int) -> None:
-        if "loss" in numbers:
-            session.log_loss(numbers.pop("loss"))
+        loss, batches, routine = numbers.pop("loss", None), None, session.routine
         if isinstance(first := numbers.get("batch_idx"), float) and first.is_integer():
-            session.log_batches(Batches(epoch, int(first), int(numbers.get("batches", 1))))
+            batches = Batches(epoch, int(first), int(numbers.get("batches", 1)))
+        if (
+            routine.room
+            and routine.with_loss(loss)
+            and routine.with_gradients()
+            and routine.note(epoch, batches)
+        ):
+            if routine.is_due:
+                session.end_batch()
+                session.start_batch()
+            return
+        session.leave_routine()
+        if loss is not None:
+            session.log_loss(loss)
+        if batches:
+            session.log_batches(batches)
         session.log(numbers)
         self._optimizers_done = 0
         try:

@@ -22,6 +22,7 @@ STATS = ("mean", "std", "rms", "norm", "abs_mean", "abs_max", "min", "max", "zer
 DEFAULT_STATS = ("rms", "mean", "norm")
 # These cost extra, and are measured only if `stats` names them.
 EXTRA_STATS = ("histogram", "cosine", "noise_scale")
+SEVERITIES = ("error", "warning", "note")  # The gravest first.
 STATUSES = ("ok", "zero", "nonfinite", "overflow", "no_grad")
 FINDING_COLUMNS = ("rule", "severity", "name", "first_step", "message")
 OWN_SCALARS = ("loss", "lr", "grad_norm", "loss_scale")

@@ -81,11 +81,11 @@ def role_heat(table: RoleTable, roles: Sequence[Role], most_spans: int) -> Heat:
     )
 
 
-def heat_of_values(labels: list[str], values: Floats) -> Heat:
+def heat_of_values(values: Floats) -> Heat:
     """With a palette that a few stray values cannot stretch."""
     positive, nowhere = values[values > 0], np.zeros(values.shape, dtype=bool)
     bulk = np.percentile(positive, [2, 99], method="nearest") if positive.size else positive
-    return Heat(labels, values, nowhere, nowhere, *log_range(bulk, 3))
+    return Heat([], values, nowhere, nowhere, *log_range(bulk, 3))
 
 
 def _decades(table: LayerTable, largest: Floats) -> tuple[int, int]:

@@ -10,11 +10,11 @@ from .. import bins
 from ..notices import LogError, closest
 from ..schema import HISTOGRAMS, KINDS, Floats, Integers
 from ..storage.contents import LogContents
+from ..storage.thinning import HISTOGRAM_ROWS, HISTOGRAM_STEPS
 from .filters import why_absent
 
 # Each format's smallest positive number, as a power of two.
 FORMATS = {"float16": -24, "float8_e5m2": -16, "float8_e4m3": -9}
-_MOST_STEPS, _MOST_ROWS = 40, 20_000
 _OCTAVE_STARTS = np.arange(0, bins.PER_SIGN, 2)
 _FEWEST_OCTAVES, _MOST_OCTAVES = 12, 48
 
@@ -63,7 +63,7 @@ class Magnitudes:
     out.
     """
 
-    def __init__(self, log: LogContents, kind: str, most_steps: int = _MOST_STEPS) -> None:
+    def __init__(self, log: LogContents, kind: str, most_steps: int = HISTOGRAM_STEPS) -> None:
         rows, logged = log.table(HISTOGRAMS), log.rows
         skipped = logged.loc[logged["status"] == "overflow", "global_step"].unique()
         rows = rows[
@@ -75,7 +75,7 @@ class Magnitudes:
         by_name = rows.groupby("name")["global_step"]
         sizes, most_steps = (
             by_name.transform("size"),
-            max(min(most_steps, _MOST_ROWS // max(len(by_name), 1)), 1),
+            max(min(most_steps, HISTOGRAM_ROWS // max(len(by_name), 1)), 1),
         )
         rows = rows[(sizes - 1 - by_name.cumcount()) % -(-sizes // most_steps) == 0]
         self.kind, self.steps, self.names = kind, rows["global_step"].to_numpy(), rows["name"].to_numpy()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..schema import PARAMETER_KINDS, Floats
+from ..schema import PARAMETER_KINDS, SEVERITIES, Floats
 from .blocks import Layout
 from .labels import role_labels, short_labels
 from .layers import Layer, LayerTable
@@ -18,7 +18,6 @@ _MOST_ROWS = 16
 # Roles that lie at least so many times below all others are pointed out.
 _GAP = 10
 _GRAVEST_FIRST = ("nonfinite", "no_grad", "zero", "overflow", "ok")
-_SEVERITIES = ("error", "warning", "note")
 
 
 class Role(NamedTuple):
@@ -142,7 +141,7 @@ def _role(
         last,
         max(known.values(), default=None),
         middle(layer.update_ratio for layer in layers),
-        dict(sorted(findings, key=lambda item: _SEVERITIES.index(item[1]) if item[1] in _SEVERITIES else 0)),
+        dict(sorted(findings, key=lambda item: SEVERITIES.index(item[1]) if item[1] in SEVERITIES else 0)),
         middle(layer.update_rms for layer in layers),
     )
     statuses = {block: _gravest(own) for block, own in by_block.items()}

@@ -1,4 +1,4 @@
-"""The Lightning callback: which hook does what."""
+"""The Lightning callback: its options, its start and end, and its copies and checkpoints."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -8,24 +8,20 @@ from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
-from torch import Tensor
-from torch.optim import Optimizer
-
-from ..diagnosis.evidence import Batches
 from ..model.patterns import Patterns
-from ..notices import NonFiniteError
 from ..options import Options, check_flag
-from ..recording.frontend import FrontEnd, with_session
+from ..recording.frontend import with_session
 from ..recording.session import Session
 from ..recording.writer import Writer
 from ..run import Run, run_of
 from ..schema import DEFAULT_STATS
 from ..storage.reader import open_log
 from . import start
-from .base import Callback, LastWord, check_strategy
-from .counter import NO_STEP, StepCounter, counter_for
+from .base import LastWord, check_strategy
+from .counter import NO_STEP, counter_for
 from .handover import Handover
 from .metrics import LoggedMetrics
+from .step_hooks import StepHooks
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -40,6 +36,8 @@ _LIVE = (
         "_training_thread",
         "_counter",
         "_metrics",
+        "_routine",
+        "_is_noted",
         "_step_hooks",
         "_farewell",
     ),
@@ -47,7 +45,7 @@ _LIVE = (
 )
 
 
-class GradientMonitor(FrontEnd, Callback):
+class GradientMonitor(StepHooks):
     """A callback that logs gradients, layer by layer, to a CSV file and a workbook, and says what is wrong.
 
     A row holds the gradient of a whole optimizer step: accumulated, averaged over ranks, unscaled, and
@@ -80,8 +78,6 @@ class GradientMonitor(FrontEnd, Callback):
         >>> monitor.run.wide("rms")
     """
 
-    _counter: StepCounter
-    _metrics: LoggedMetrics
     # Some libraries train a deep copy of their callbacks. The original then gives that copy's log.
     _originals: "tuple[ref[GradientMonitor], ...]" = ()
     _writer_of_copy: Writer | None = None
@@ -171,90 +167,6 @@ class GradientMonitor(FrontEnd, Callback):
         if self._writer.owes_workbook or (self._log_to_logger and self._farewell):
             trainer.callbacks.append(LastWord(self._write_last_workbook))  # type: ignore[attr-defined]
 
-    # A step
-
-    @with_session
-    def on_train_batch_start(
-        self, session: Session, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
-    ) -> None:
-        session.log_after_step(self._metrics.of_steps("on_train_batch_end"))
-        self._pass_over_refused_step(session)
-        self._counter.start_batch(batch, batch_idx)
-        if self._counter.starts_window:
-            session.start_window()
-        session.start_batch(self._counter.step, Batches(trainer.current_epoch, batch_idx))
-
-    @with_session
-    def on_before_backward(
-        self, session: Session, trainer: "Trainer", pl_module: "LightningModule", loss: Tensor
-    ) -> None:
-        self._pass_over_refused_step(session)
-        if self._counter.is_live():
-            self._counter.note_backward()
-            session.before_backward(loss)
-
-    @with_session
-    def on_after_backward(self, session: Session, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        session.after_backward(may_step=self._counter.is_live() and self._counter.may_step)
-
-    def on_before_optimizer_step(
-        self, trainer: "Trainer", pl_module: "LightningModule", optimizer: Optimizer
-    ) -> None:
-        self._before_step(optimizer)
-
-    @with_session
-    def _before_step(self, session: Session, optimizer: Optimizer) -> None:
-        counter = self._counter
-        if not counter.is_live() or (index := counter.index_of(optimizer)) is None:
-            return
-        session.log(self._metrics.of_steps())
-        counter.begin_step()
-        try:
-            session.before_step(index, counter.trainer.current_epoch)
-        except NonFiniteError:
-            counter.refused = index
-            raise
-        counter.count_step(optimizer)
-
-    @with_session
-    def on_train_batch_end(
-        self,
-        session: Session,
-        trainer: "Trainer",
-        pl_module: "LightningModule",
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-    ) -> None:
-        self._counter.batch = None
-        session.after_step()
-        session.log_after_step(self._metrics.of_steps())
-        session.end_batch()
-
-    # Between steps. A batch that is cut short has no `on_train_batch_end`, so it ends here too.
-
-    @with_session
-    def on_validation_start(self, session: Session, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        session.log_after_step(self._metrics.of_steps("on_train_batch_end"))
-        session.end_batch()
-
-    @with_session
-    def on_validation_end(self, session: Session, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        session.log_between_steps(self._counter.step, trainer.current_epoch, self._metrics.of_epoch())
-
-    @with_session
-    def on_train_epoch_end(self, session: Session, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        session.log_after_step(self._metrics.of_steps("on_train_batch_end"))
-        session.end_batch()
-        self._counter.ended_epoch = trainer.current_epoch
-
-    @with_session
-    def on_train_epoch_start(
-        self, session: Session, trainer: "Trainer", pl_module: "LightningModule"
-    ) -> None:
-        self._take_epoch_metrics()
-        self._counter.ended_epoch = None
-
     # Copies and checkpoints. A copy has the options, and no part in the run.
 
     def __getstate__(self) -> dict[str, Any]:
@@ -306,16 +218,6 @@ class GradientMonitor(FrontEnd, Callback):
         """Only kept for `on_train_start`: the `Tuner` loads state too, without going on to train."""
         self._loaded = state_dict
 
-    @with_session
-    def _take_epoch_metrics(self, session: Session) -> None:
-        """Lightning reduces these after the last hook of their epoch."""
-        if (epoch := self._counter.ended_epoch) is not None:
-            session.log_between_steps(self._counter.step, epoch, self._metrics.of_epoch())
-
-    def _pass_over_refused_step(self, session: Session) -> None:
-        if (optimizer := self._counter.take_refused()) is not None:
-            session.pass_over_step(optimizer)
-
     def _keep_state(self, session: Session) -> None:
         step = self._counter.trainer.global_step
         self._state = session.state() | {"trainer_step": step, "raw_steps": self._counter.step - step}
@@ -326,6 +228,7 @@ class GradientMonitor(FrontEnd, Callback):
 
     def _end(self, *, failed: bool, stopped_by: str | None = None) -> None:
         if session := self._session:
+            self._routine = None
             self._counter.close()
             with suppress(Exception):  # For a checkpoint that a signal asks for while we close.
                 self._keep_state(session)

@@ -9,15 +9,13 @@ from typing import Any, cast
 import numpy as np
 
 from ..notices import warn
-from ..schema import Check, Finding
+from ..schema import SEVERITIES, Check, Finding
 from .evidence import Batches, Gap, Observation, Origin
 from .history import LossHistory
 from .ignore import is_ignored
 from .rule import Rule, Sight
 from .rules import RULES
 from .rules.nonfinite import NonFinite
-
-SEVERITIES = ("error", "warning", "note")
 
 
 class Diagnosis:

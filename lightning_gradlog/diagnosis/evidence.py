@@ -229,6 +229,11 @@ class Observation:
         )
 
     @property
+    def selected_norm(self) -> float | None:
+        """Of all gradients, applied or not."""
+        return math.sqrt(sum(squares)) if (squares := self.squares[self.has_grad].tolist()) else None
+
+    @property
     def is_spoiled(self) -> bool:
         """NaN or inf that no scaler catches."""
         return self.scale is None and self.has_nonfinite

@@ -97,8 +97,12 @@ class FrontEnd:
     def _flush(self, session: Session) -> None:
         session.flush(workbook=True)
 
+    def _before_apply(self, optimizer: Optimizer) -> None:
+        if self._session and self._session.awaits_optimizer:
+            self._apply(optimizer)
+
     @with_session
-    def _before_apply(self, session: Session, optimizer: Optimizer) -> None:
+    def _apply(self, session: Session, optimizer: Optimizer) -> None:
         session.before_apply(optimizer)
 
     def _begin(self, session: Session) -> None:

@@ -1,11 +1,11 @@
 """The half of a run that touches the live model."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from ..diagnosis.evidence import Batches
+from ..diagnosis.evidence import Batches, Observation
 from ..model.inventory import Inventory
 from ..options import Options
 from ..signals import SIGNALS
@@ -20,8 +20,9 @@ from ..tensors.scaling import is_still_scaled
 from .audience import Audience
 from .schedule import Schedule
 
+S = TypeVar("S", bound=Signal)
 # Whether a rule asks for the rows of this optimizer's step, though it is no sample.
-WantsRows = Callable[[Reading, int], bool]
+WantsRows = Callable[[int, Observation], bool]
 
 
 class Measurer:
@@ -36,7 +37,8 @@ class Measurer:
 
     def __init__(self, options: Options, loop: Loop, step: int, state: Mapping[str, Any]) -> None:
         self._options, self._loop = options, loop
-        self._registered = [signal for kind in SIGNALS if (signal := kind(options, loop)).is_wanted]
+        self._made = [kind(options, loop) for kind in SIGNALS]
+        self._registered = [signal for signal in self._made if signal.is_wanted]
         self._looking_ahead = Audience(signal for signal in self._registered if signal.looks_ahead)
         self._sleepless = Audience(signal for signal in self._registered if not signal.sleeps)
         for signal in self._registered:
@@ -93,7 +95,7 @@ class Measurer:
         reading = self._read(may_be_due, is_full=may_be_due, is_scaled=is_scaled)
         if self._options.guard and not (may_be_due or self._judges_late):
             for optimizer in range(len(self.selection.by_optimizer)):
-                if wants_rows(reading, optimizer):
+                if wants_rows(optimizer, self._seen(reading, optimizer)):
                     return self._read(may_be_due, is_full=True, is_scaled=is_scaled)
         return reading
 
@@ -121,7 +123,10 @@ class Measurer:
                 self.selection.trainable(optimizer),
                 is_due=is_due,
                 is_checked=is_observed and (self.schedule.take_check(optimizer) or not self.sees_every_step),
-                is_recorded=is_due or (reading.is_full and not is_late and wants_rows(reading, optimizer)),
+                is_recorded=is_due
+                or (
+                    reading.is_full and not is_late and wants_rows(optimizer, self._seen(reading, optimizer))
+                ),
                 is_late=is_late,
                 had_backward=had_backward,
             )
@@ -153,6 +158,27 @@ class Measurer:
         for signal in self.everyone.signals:
             signal.close()
         self.start_window()
+
+    def find(self, kind: type[S]) -> S:
+        """Also one that is not wanted."""
+        return next(signal for signal in self._made if isinstance(signal, kind))
+
+    @property
+    def allows_routine(self) -> bool:
+        """Whether the norms of one optimizer's selected gradients are all that the coming steps need."""
+        loop, options = self._loop, self._options
+        is_simple = not (loop.is_manual or loop.ranks.size > 1 or self.selection.inventory.is_under_sharding)
+        return (
+            is_simple
+            and self.awake is self._sleepless
+            and all(signal.allows_routine and not signal.has_failed for signal in self.awake.signals)
+            and loop.accumulation() in (None, 1)
+            and options.guard
+            and options.on_nonfinite == "warn"
+            and devices.is_host(loop.device())
+            and not (loop.scaler and loop.scaler.is_enabled())
+            and not (loop.max_norm and self.selection.others)
+        )
 
     @property
     def is_watching(self) -> bool:
@@ -208,3 +234,6 @@ class Measurer:
     def _were_gradients_dropped(self) -> bool:
         """Whether the user has cleared all gradients since the last backward, as for a bad batch."""
         return self._window.loss_count > 0 and self.selection.inventory.is_cleared()
+
+    def _seen(self, reading: Reading, optimizer: int) -> Observation:
+        return reading.observation(optimizer, self.schedule.step, self.selection.trainable(optimizer))

@@ -65,7 +65,7 @@ class Schedule:
 
     @property
     def is_any_due(self) -> bool:
-        return self.is_due(0) if len(self._counts) == 1 else any(map(self.is_due, range(len(self._counts))))
+        return any(map(self.is_due, range(len(self._counts))))
 
     def advance(self, optimizer: int) -> None:
         own = self._counts[optimizer]
@@ -79,9 +79,13 @@ class Schedule:
 
     def take_check(self, optimizer: int) -> bool:
         """Whether this step of the optimizer is one at which the rules get their costlier evidence."""
-        done = self._steps_here[optimizer]
         self._steps_here[optimizer] += 1
-        return done == 2 or done % (10 if done < 60 else 50 if done < 200 else 100) == 0
+        return _is_checked(self._steps_here[optimizer] - 1)
+
+    def quiet_steps(self, most: int) -> int:
+        """How many of a lone optimizer's coming steps are neither due nor checked, up to the next flush."""
+        most = min(most, -self.step % self.every, self._flush_every - self.step % self._flush_every)
+        return next((ahead for ahead in range(most) if _is_checked(self._steps_here[0] + ahead)), most)
 
     def take_flush(self) -> bool:
         """True once for each multiple of the interval that the steps have reached."""
@@ -91,3 +95,7 @@ class Schedule:
 
     def state(self) -> dict[str, Any]:
         return {"step": self.step, "paces": [asdict(count) for count in self._counts]}
+
+
+def _is_checked(done: int) -> bool:
+    return done == 2 or done % (10 if done < 60 else 50 if done < 200 else 100) == 0

@@ -14,24 +14,27 @@ from torch.optim import Optimizer
 
 from ..diagnosis.diagnosis import Diagnosis
 from ..diagnosis.evidence import Batches
-from ..diagnosis.rule import Sight
+from ..diagnosis.rule import CALM_STEPS, Sight
 from ..notices import NonFiniteError
 from ..options import Options
 from ..schema import SCALARS, Finding, Records
+from ..signals.evidence.leftovers import Leftovers
 from ..signals.evidence.nan_origin import NanOrigin, is_about_nan
+from ..signals.steps import Steps
 from ..step.loop import Loop
-from ..step.reading import Reading
 from ..step.signal import Signal
 from ..step.step import Step
 from ..storage.contents import LogContents
 from ..storage.metadata import Metadata
 from ..tensors.pending import NamedNumbers
 from ..version import __version__
-from .backlog import Backlog
 from .gaps import GapWatch
 from .measurer import Measurer
 from .messages import Messages
+from .routine import Routine
 from .writer import Start, open_writer
+
+_PATIENCE_SECONDS = 5
 
 
 class Session:
@@ -51,8 +54,9 @@ class Session:
         )
         self._diagnosis = Diagnosis(sight, start.state.get("doctor"), start.step, options.ignore)
         self._gaps = GapWatch()
-        # With several ranks, a row that waits is lost if another rank fails.
-        self._backlog = Backlog(self._diagnosis.calm_below, in_batches=self.ranks.size == 1)
+        self.routine, self._steps = Routine(loop, measurer.find(Leftovers)), measurer.find(Steps)
+        self._last: Step | None = None  # Of those that were not routine.
+        self._late: Step | None = None  # Until it is judged.
         self._judged: Step | None = None  # Until its last rows are written.
         self._awaiting_optimizer: Step | None = None
         self._awaiting_update: Step | None = None
@@ -78,6 +82,12 @@ class Session:
             self._look_for_gaps()
         self._measurer.before_forward()
 
+    def leave_routine(self) -> None:
+        """The step that is under way takes the long way."""
+        self.routine.room = 0
+        self.routine.forget_step()
+        self._judge_routine()
+
     def before_backward(self, loss: Tensor) -> None:
         self._measurer.before_backward(loss)
         self.log_loss(loss)
@@ -85,32 +95,37 @@ class Session:
     def after_backward(self, *, may_step: bool) -> None:
         self._measurer.awake.tell(Signal.after_backward)
         if may_step and self._measurer.needs_gradients:
-            self._measurer.read_gradients(self._wants_rows, is_scaled=True)
+            self._measurer.read_gradients(self._diagnosis.wants_rows, is_scaled=True)
 
     def before_step(self, optimizer: int, epoch: int) -> None:
         self._conclude()
         self.after_step()
         self._has_stepped = True
-        step = self._measurer.measure(optimizer, epoch, self._wants_rows)
-        is_waiting = step is None or self._backlog.keep(step)
-        if step and not is_waiting:
-            self.catch_up()
+        step = self._last = self._measurer.measure(optimizer, epoch, self._diagnosis.wants_rows)
+        if step and step.is_late:
+            step.start_transfer()
+        try:
+            self._judge_late()
+        finally:
+            self._late = step if step and step.is_late else None
+        if step and not step.is_late:
             self._judge(step)
-        self._awaiting_optimizer = step if step and (step.is_checked or not is_waiting) else None
+        self._awaiting_optimizer = step
         if not self.loop.optimizers():
             self._conclude()
         self._schedule.advance(optimizer)
         self._gaps.note_step(optimizer)
-        if not is_waiting:
-            self._warn_of_findings()
-        elif step and step.is_late:
-            self.catch_up(without_waiting=True)
+        self._warn_of_findings()
         if step and step.is_recorded:
             self._awaiting_update, self._last_recorded = step, (step.number, step.epoch)
             if not step.awaits_update:
                 self.after_step()
         if self.loop.is_manual:  # This batch may hold another step.
             self._measurer.before_forward()
+
+    @property
+    def awaits_optimizer(self) -> bool:
+        return self._awaiting_optimizer is not None
 
     def before_apply(self, optimizer: Optimizer) -> None:
         """This optimizer has its final gradients, and has yet to use them."""
@@ -140,27 +155,41 @@ class Session:
         """Also for a batch that was cut short, before whatever follows it."""
         if not self.loop.is_plain:  # There, the optimizer is yet to come.
             self._conclude()
+        self._judge_routine()
         self._measurer.end_batch()
         if self._schedule.take_flush():
-            self.catch_up(without_waiting=True)
             self._write_log()
+        # What is logged after a recorded step is collected at the start of the next batch.
+        if self._last and self._has_stepped and not self._last_recorded and self._measurer.allows_routine:
+            self.routine.open(
+                self._last, self._schedule.quiet_steps(CALM_STEPS), self._diagnosis.calm_below(0)
+            )
 
     # Judging a step
 
-    def catch_up(self, *, without_waiting: bool = False, quietly: bool = False) -> None:
+    def catch_up(self) -> None:
         """Judge the steps that have waited. This runs no collective."""
-        for step in self._backlog.take(without_waiting=without_waiting):
+        self._judge_routine()
+        self._judge_late()
+        self._warn_of_findings()
+
+    def _judge_late(self) -> None:
+        step, self._late = self._late, None
+        if step:
             self._judge(step)
             self._write_judged()
+
+    def _judge_routine(self, *, quietly: bool = False) -> None:
+        for note, seen in self.routine.take(self._schedule.step):
+            self._conclude()
+            self._has_stepped = True
+            self._schedule.take_check(0)
+            self._schedule.advance(0)
+            total = None if self._measurer.selection.others else seen.total_norm
+            self.writer.add(seen.step, note.epoch, [self._steps.row(0, seen, note.lr, note.loss, total)])
+            self._diagnosis.observe(0, seen)
             if not quietly:
                 self._warn_of_findings()
-
-    def _wants_rows(self, reading: Reading, optimizer: int) -> bool:
-        if self._backlog.is_calm(reading, optimizer):
-            return False
-        self.catch_up()
-        seen = reading.observation(optimizer, self._schedule.step, reading.selection.trainable(optimizer))
-        return self._diagnosis.wants_rows(optimizer, seen)
 
     def _judge(self, step: Step) -> None:
         """Wait for a step's numbers, write its rows and show it to the rules. This needs only the step."""
@@ -239,9 +268,8 @@ class Session:
     def explain_crash(self, error: BaseException) -> None:
         """Distributions and some libraries raise on NaN within the forward, before there is any gradient."""
         if self.ranks.size == 1 and is_about_nan(error):
-            self.catch_up(quietly=True)
-            signal = next(each for each in self._measurer.everyone.signals if isinstance(each, NanOrigin))
-            if origin := signal.explain(error):
+            self._judge_the_rest(failed=True)
+            if origin := self._measurer.find(NanOrigin).explain(error):
                 self._diagnosis.observe_crash(self._schedule.step, self._measurer.batch, origin)
 
     def close(self, *, failed: bool, stopped_by: str | None = None) -> None:
@@ -249,10 +277,8 @@ class Session:
         metadata = self._awaiting_update = None
         try:
             self._conclude()
-            with suppress(Exception) if failed else nullcontext():  # The device may have failed.
-                if failed:
-                    self._backlog.drop_if_stuck()
-                self.catch_up(quietly=True)
+            self.routine.room = 0
+            self._judge_the_rest(failed=failed)
             self._measurer.close()
             metadata = replace(self._metadata(finished=not failed), stopped_by=stopped_by)
             if not failed:
@@ -264,6 +290,13 @@ class Session:
         self._messages.sum_up(self._measurer.selection, metadata, failed, self.writer.paths)
 
     # Small parts
+
+    def _judge_the_rest(self, *, failed: bool) -> None:
+        """After a failure, the device may have failed too, or wait for a rank that has left."""
+        self._judge_routine(quietly=True)
+        with suppress(Exception) if failed else nullcontext():
+            if self._late and (not failed or self._late.arrives_within(_PATIENCE_SECONDS)):
+                self._judge_late()
 
     def _look_for_gaps(self) -> None:
         for optimizer, gap in self._gaps.before_batch(self._measurer.selection, self._schedule.step):

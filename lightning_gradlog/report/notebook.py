@@ -70,7 +70,7 @@ def _blocks(overview: Overview) -> str:
     whole = overview.block_frame("rms", table.grid.kind)
     frame = whole.iloc[:_MOST_BLOCKS, :_MOST_ROLES]
     values, prefix = frame.to_numpy(), shared_prefix(list(frame.index))
-    shades = heat_of_values([], values).shades(len(theme.PALETTE))
+    shades = heat_of_values(values).shades(len(theme.PALETTE))
     rows = [_header([f"{prefix}…" if prefix else "block", *role_labels(list(frame.columns))])]
     for block, sizes, own in zip(frame.index, values.tolist(), shades.tolist(), strict=True):
         cells = (

@@ -45,7 +45,7 @@ class Scalars(Signal):
 
         def finish() -> None:
             own, seen = rates.by_name(), step.gradients
-            if (norm := step.selected_norm) is not None:
+            if (norm := seen.selected_norm) is not None:
                 own["grad_norm"] = norm
             if seen.scale is not None:
                 own["loss_scale"] = seen.scale

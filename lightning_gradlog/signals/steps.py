@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..diagnosis.evidence import step_in_words
+from ..diagnosis.evidence import Observation
 from ..options import Options
 from ..schema import STEPS, Records
 from ..step.loop import Loop
@@ -23,16 +23,15 @@ _ROUNDING = 0.02
 class Steps(Signal):
     """Each step's batches, loss and total norm, before and after clipping."""
 
+    allows_routine = True
+
     def __init__(self, options: Options, loop: Loop) -> None:
         super().__init__(options, loop)
         self._tallies: list[Tally] = []
         self._max_norm = loop.max_norm if loop.clips_as_told else None
 
     def before_update(self, step: Step) -> None:
-        groups = [
-            group for optimizer in self.loop.stepping(step.optimizer) for group in optimizer.param_groups
-        ]
-        rate = groups[0].get("lr") if groups else None
+        rate = self.loop.learning_rate(step.optimizer)
         if isinstance(rate, Tensor):
             number = Numbers([rate])
             step.when_ready(lambda: setattr(step, "lr", number.values()[0]), number)
@@ -54,19 +53,31 @@ class Steps(Signal):
         step.when_ready(finish, norms, scale)
 
     def conclude(self, step: Step) -> None:
-        seen, batches = step.gradients, step.window.batches
         loss = step.rank_means.get("loss", step.reading.result.loss)
         total = None if step.is_empty and not step.total_norm else step.total_norm
-        applied = None if seen.skipped or total is None else self._applied(total, step.applied_norm)
-        first, number = (batches.first, batches.number) if batches else (None, None)
-        flags = seen.skipped, seen.has_nonfinite
-        row = first, number, step.optimizer, step.lr, loss, step.selected_norm, total, applied, *flags
-        step.rows.append(Records(STEPS, [row]))
-        while len(self._tallies) <= step.optimizer:
+        step.rows.append(
+            self.row(step.optimizer, step.observation(), step.lr, loss, total, step.applied_norm)
+        )
+
+    def row(
+        self,
+        optimizer: int,
+        seen: Observation,
+        lr: float | None,
+        loss: float | None,
+        total: float | None,
+        measured: float | None = None,
+    ) -> Records:
+        """A step's row, which is also counted. `measured` is its total norm after any clipping."""
+        applied = None if seen.skipped or total is None else self._applied(total, measured)
+        while len(self._tallies) <= optimizer:
             self._tallies.append(Tally())
-        self._tallies[step.optimizer].set_max_norm(self._max_norm, step.number)
-        self._tallies[step.optimizer].add(
-            step.number, step_in_words(step.number, batches), loss, total, applied
+        self._tallies[optimizer].set_max_norm(self._max_norm, seen.step)
+        self._tallies[optimizer].add(seen.step, seen.when, loss, total, applied)
+        first, number = (seen.batches.first, seen.batches.number) if seen.batches else (None, None)
+        norms = seen.selected_norm, total, applied
+        return Records(
+            STEPS, [(first, number, optimizer, lr, loss, *norms, seen.skipped, seen.has_nonfinite)]
         )
 
     def metadata(self) -> dict[str, Any]:

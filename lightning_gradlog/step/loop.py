@@ -71,6 +71,13 @@ class Loop:
     hyperparameters: dict[str, Any] = field(default_factory=dict)
     listener: Listener = field(default_factory=Listener)
 
+    def learning_rate(self, optimizer: int) -> Any:
+        """Of the first group that takes this optimizer's step, as it is given there."""
+        for each in self.stepping(optimizer):
+            for group in each.param_groups:
+                return group.get("lr")
+        return None
+
     def stepping(self, optimizer: int) -> Sequence[Optimizer]:
         """The optimizers that take the step of this one."""
         return self.optimizers() if self.is_plain else [self.optimizers()[optimizer]]

@@ -66,7 +66,6 @@ class Reading:
         self.selection, self.is_full, self._loop, self._is_scaled = selection, is_full, loop, is_scaled
         self.is_manual, self.ahead = loop.is_manual, ahead
         self.used_by: set[int] = set()
-        self._bounds: dict[int, float] = {}
         self._observations: dict[int, Observation] = {}
         inventory, ranks, scale = selection.inventory, loop.ranks, loss_scale(loop.scaler, loop.device)
         gradients = inventory.gradients(selection.indices)
@@ -96,22 +95,10 @@ class Reading:
             others = moments.empty(len(self.selection.inventory.tensors))
             others[self._others] = moments.divided(self._rest.table, divisor)
         if self._loss_factor is not None:
-            loss = _quotient(sum(losses), scale if self._loop.scales_loss else 1) * self._loss_factor
+            # A scale that halves for ever ends at zero.
+            loss = sum(losses) * self._loss_factor / ((scale or math.nan) if self._loop.scales_loss else 1)
         table = table if divisor == 1 else moments.divided(table, divisor)
         return Result(table, scale if self._has_scale else None, divisor, loss, others)
-
-    def norm_at_most(self, optimizer: int) -> float:
-        """A bound on the total norm that the rules will see, for less work. NaN if anything is not finite."""
-        if (bound := self._bounds.get(optimizer)) is None:
-            fetch(self.pending)
-            squares, parts = self._selected.squares(), self.selection.by_optimizer
-            bound = sum((squares if len(parts) == 1 else squares[parts[optimizer].rows]).tolist()) ** 0.5
-            if self._has_scale and self._is_scaled:
-                bound = _quotient(bound, self._numbers.values()[0])
-            if self._others:
-                bound += 0 * float(self._rest.squares().sum())
-            self._bounds[optimizer] = bound
-        return bound
 
     def serves(self, optimizer: int) -> bool:
         """Whether these are the gradients that the optimizer is about to apply, give or take clipping."""
@@ -131,9 +118,8 @@ class Reading:
             return known
         part, result = self.selection.by_optimizer[optimizer], self.result
         table = result.table if len(part.rows) == len(result.table) else result.table[part.rows]
-        nonfinite = table[:, NONFINITE] > 0
         skipped = result.scale is not None and (
-            bool((nonfinite & part.layers.in_optimizer).any())
+            bool(table[part.layers.in_optimizer, NONFINITE].any())
             or (result.others is not None and bool(result.others[part.others, NONFINITE].any()))
         )
         self._observations[optimizer] = observation = Observation(
@@ -141,7 +127,7 @@ class Reading:
             layers=part.layers,
             trainable=trainable,
             has_grad=trainable & (table[:, SEEN] > 0),
-            nonfinite=nonfinite,
+            nonfinite=table[:, NONFINITE] > 0,
             rms=moments.rms(table),
             squares=table[:, SQUARES],
             loss=result.loss,
@@ -149,8 +135,3 @@ class Reading:
             skipped=skipped,
         )
         return observation
-
-
-def _quotient(value: float, scale: float) -> float:
-    """A scale that halves for ever ends at zero."""
-    return value / scale if scale else math.nan

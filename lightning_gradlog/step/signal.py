@@ -23,12 +23,14 @@ class Signal:
 
     Attributes:
         sleeps: It is not called for a step that is not due, checked or recorded, unless it `is_waiting`.
+        allows_routine: Though it does not sleep, it can do without the steps that `Routine` takes.
         looks_ahead: It needs the gradients of the step before each sample, also without the guard.
         purpose: Makes it optional: if it fails, a warning says that this is lost, and the run goes on.
             Not for a signal with a collective, which every rank must run.
     """
 
     sleeps: ClassVar[bool] = False
+    allows_routine: ClassVar[bool] = False
     looks_ahead: ClassVar[bool] = False
     purpose: ClassVar[str | None] = None
     has_failed = False

@@ -1,6 +1,7 @@
 """One optimizer step: the work that was started for it, and the rows and evidence that come of it."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -68,6 +69,7 @@ class Step:
     update_ratios: dict[str, float] = field(default_factory=dict)
     _finishers: list[Callable[[], None]] = field(default_factory=list)
     _pending: list[Pending] = field(default_factory=list)
+    _downloads: list[Download] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.selection = self.reading.selection
@@ -83,9 +85,17 @@ class Step:
         self._finishers.append(finish)
         self._pending += results
 
-    def start_transfer(self) -> list[Download]:
+    def start_transfer(self) -> None:
         """Have all that was started come to the host once it is done."""
-        return fetch([*self.reading.pending, *self._pending], wait=False)
+        self._downloads = fetch([*self.reading.pending, *self._pending], wait=False)
+
+    def arrives_within(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not all(download.has_arrived for download in self._downloads):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.01)
+        return True
 
     def finish(self) -> None:
         """Wait for all that was started, in one transfer, and let each signal turn its part into results."""
@@ -104,11 +114,6 @@ class Step:
     def is_empty(self) -> bool:
         """Whether no backward has led to this step, so that it says nothing about the model."""
         return not (self.had_backward or (self.reading.is_manual and self.gradients.has_grad.any()))
-
-    @property
-    def selected_norm(self) -> float | None:
-        seen = self.gradients
-        return sum(squares) ** 0.5 if (squares := seen.squares[seen.has_grad].tolist()) else None
 
     @cached_property
     def total_norm(self) -> float | None:

@@ -17,7 +17,7 @@ from .tables import TableSource, concat
 
 MAX_CELLS = 1_000_000
 _SMALL_BYTES = 16 << 20  # A log up to this size is read once, whole; a larger one twice, in chunks.
-_HISTOGRAM_STEPS, _HISTOGRAM_ROWS = 40, 20_000
+HISTOGRAM_STEPS, HISTOGRAM_ROWS = 40, 20_000
 _WHOLE_STEPS_BYTES, _BYTES_PER_STEP, _SPANS = 1 << 20, 80, 1000
 
 
@@ -53,7 +53,7 @@ def thinned_contents(
 def few_histograms(source: TableSource) -> pd.DataFrame:
     """Those of evenly spaced steps, and enough for any picture."""
     outline = source.consume(_outline)
-    wanted = min(_HISTOGRAM_STEPS, max(_HISTOGRAM_ROWS // max(outline.columns, 1), 2)) * len(outline.series)
+    wanted = min(HISTOGRAM_STEPS, max(HISTOGRAM_ROWS // max(outline.columns, 1), 2)) * len(outline.series)
     return (
         source.read()
         if outline.steps <= wanted

@@ -106,13 +106,12 @@ def _rough_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
     # A dot product is faster than a norm and uses all threads, but takes a call for each tensor.
     least = 1 << 12 if is_half else 1 << 17
     is_large = [tensor.numel() >= least for tensor in tensors]
+    if not any(is_large):
+        return foreach.norms(tensors, dtype)
     large, small = list(compress(tensors, is_large)), list(compress(tensors, map(not_, is_large)))
-    found = foreach.norms(small, dtype) if small else []
-    if large:
-        dots = iter((_half_squares(large) if is_half else torch.stack(list(map(_dot, large)))).sqrt_())
-        norms = iter(found)
-        found = [next(dots if is_dot else norms) for is_dot in is_large]
-    return found
+    norms = iter(foreach.norms(small, dtype) if small else ())
+    dots = iter((_half_squares(large) if is_half else torch.stack(list(map(_dot, large)))).sqrt_())
+    return [next(dots if is_dot else norms) for is_dot in is_large]
 
 
 def _dot(tensor: Tensor) -> Tensor:

@@ -1,10 +1,9 @@
-"""Steps that are judged after they are over: late ones on CUDA, and calm ones on a CPU."""
+"""Steps that are judged after they are over: late ones on CUDA, and routine ones on a CPU."""
 
 import math
 import threading
 import warnings
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,10 +11,10 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.overrides import TorchFunctionMode
 
 from lightning_gradlog import GradientRecorder, GradlogWarning, NonFiniteError, read
-from lightning_gradlog.recording import backlog
+from lightning_gradlog.recording import routine, session
 from lightning_gradlog.recording.session import Session
 from lightning_gradlog.schema import KINDS
-from tests.diagnosis.test_guard import twice_sick, warns_of, with_targets_times
+from tests.diagnosis.test_guard import warns_of, with_targets_times
 from tests.diagnosis.trainings import Net, alarms, assert_only, examples, learner, with_change
 from tests.recording.test_cost import Logging, Transfers
 from tests.reference import assert_rows, every, mse, plain_loop, singly, statistics
@@ -159,10 +158,10 @@ def test_raise_still_stops_before_the_update(on):
     assert read("log").frame["global_step"].unique().tolist() == [0, 7]
 
 
-@pytest.fixture(params=["late", "calm"])
+@pytest.fixture(params=["late", "routine"])
 def waiting(request, monkeypatch):
     """Options for a Trainer whose steps wait, for one reason or the other."""
-    monkeypatch.setattr(backlog, "_LONGEST_WAIT_SECONDS", math.inf)
+    monkeypatch.setattr(routine, "_LONGEST_WAIT_SECONDS", math.inf)
     return request.getfixturevalue("on") if request.param == "late" else {}
 
 
@@ -215,35 +214,7 @@ def test_after_an_exception_a_device_that_does_not_answer_costs_only_the_last_st
         monkeypatch.setattr(torch.cpu.Event, "synchronize", lambda _: pytest.fail("This would never return."))
         raise KeyError("Another rank has left.")
 
-    monkeypatch.setattr(backlog, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(session, "_PATIENCE_SECONDS", 0.05)
     with pytest.raises(KeyError):
         fit(Module(), batches(9), monitor(every_n_steps=50), At(7, fail))
     assert_steps(read("log"), batches(6))
-
-
-def test_calm_steps_give_the_same_log_and_warnings_whether_they_wait_or_not(monkeypatch):
-    data, outcomes = with_targets_times({41: 100, 44: 30, 99: 1000, 130: math.nan}, 135), []
-    for seconds in (0, math.inf):
-        monkeypatch.setattr(backlog, "_LONGEST_WAIT_SECONDS", seconds)
-        with pytest.warns(GradlogWarning) as caught:
-            run = fit(twice_sick(), data, monitor(every_n_steps=1000))
-        told = [str(each.message) for each in caught if each.category is GradlogWarning]
-        outcomes.append((told, *(getattr(run, name).to_csv() for name in ("frame", "steps", "findings"))))
-    assert run.frame["global_step"].unique().tolist() == [0, 41, 99, 130]
-    assert outcomes[0] == outcomes[1]
-
-
-@pytest.mark.parametrize(("seconds", "most"), [(1.0, 0), (0.03, 3), (0.0, 24)])
-def test_calm_steps_wait_for_a_tenth_of_a_second_or_24_steps_at_most(monkeypatch, seconds, most):
-    now, lags, judge = [1.0], [], Session._judge
-    monkeypatch.setattr(backlog, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    monkeypatch.setattr(
-        Session, "_judge", lambda s, step: (lags.append(s._schedule.step - step.number), judge(s, step))
-    )
-
-    def slow(net, batch):
-        now[0] += seconds
-        return mse(net, batch)
-
-    fit(Module(loss=slow), batches(1) * 101, monitor(every_n_steps=1000))
-    assert max(lags) == most

@@ -62,7 +62,7 @@ def _table(overview: Overview, table: LayerTable) -> dict[str, Any]:
     roles, layout = overview.roles(table), overview.layout
     depth, frame = depth_of(table, roles), overview.block_frame("rms", table.grid.kind)
     blocks, columns = ({label: place for place, label in enumerate(axis)} for axis in frame.axes)
-    heat = heat_of_values([], frame.to_numpy())
+    heat = heat_of_values(frame.to_numpy())
     return {
         "kind": table.grid.kind,
         "subject": table.subject,

@@ -21,7 +21,7 @@ def block_sheets(overview: Overview) -> Iterator[Sheet]:
         header = ["block" + f" within {prefix[:-1]}" * bool(prefix), *frame.columns]
         blocks = [block.removeprefix(prefix) for block in frame.index]
         yield from coloured_sheets(
-            "Blocks", header, blocks, values, heat_of_values([], values).shades(len(PALETTE)), "0.0E+00"
+            "Blocks", header, blocks, values, heat_of_values(values).shades(len(PALETTE)), "0.0E+00"
         )
 
 

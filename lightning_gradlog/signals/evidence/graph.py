@@ -23,6 +23,7 @@ class Graph(Signal):
     The nodes outlive their backward, which frees only their tensors. So the walk can wait for the step.
     """
 
+    allows_routine = True
     purpose = "the autograd graph"
 
     def __init__(self, options: Options, loop: Loop) -> None:

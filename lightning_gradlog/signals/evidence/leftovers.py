@@ -27,6 +27,7 @@ class Leftovers(Signal):
     One look that finds it cleared is enough: in a GAN, the other network's backward may come first.
     """
 
+    allows_routine = True
     purpose = "whether gradients are cleared"
 
     def __init__(self, options: Options, loop: Loop) -> None:
@@ -56,6 +57,15 @@ class Leftovers(Signal):
 
         step.when_ready(self.sparing(finish), *looks)
 
+    def is_cleared(self) -> bool:
+        """For a routine step, in place of `before_backward`."""
+        if not self.loop.is_plain:
+            self._probes[0].look()
+        return self._probes[0].was_cleared
+
+    def forget_looks(self) -> None:
+        self._probes[0].take_looks()
+
     def close(self) -> None:
         for probe in self._probes.values():
             probe.forget_parameter()
@@ -66,24 +76,24 @@ class _Probe:
 
     def __init__(self) -> None:
         self.looks: list[Measurement] = []
-        self._was_cleared = False
+        self.was_cleared = False
         self._watched: tuple[Inventory, int, int] | None = None  # With the index, and the row in a step.
         self._hook: RemovableHandle | None = None
 
     def look(self) -> None:
-        if self._watched is None or self._was_cleared:
+        if self._watched is None or self.was_cleared:
             return
         inventory, index, _ = self._watched
         [gradient] = inventory.gradients([index])
         if gradient is None:
-            self._was_cleared = True
+            self.was_cleared = True
         elif len(self.looks) < _MOST_LOOKS:
             self.looks.append(measure_norms([sharding.own_part(gradient)]))
         else:
             self._watched, self.looks = None, []
 
     def take_looks(self) -> tuple[list[Measurement], bool]:
-        taken, self.looks, self._was_cleared = (self.looks, self._was_cleared), [], False
+        taken, self.looks, self.was_cleared = (self.looks, self.was_cleared), [], False
         return taken
 
     def choose_parameter(self, step: Step, *, with_hook: bool) -> None:

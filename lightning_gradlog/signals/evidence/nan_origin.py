@@ -42,6 +42,7 @@ class NanOrigin(Signal):
     accelerator that means waiting, which only `on_nonfinite="raise"` does.
     """
 
+    allows_routine = True
     _inventory: Inventory | None = None
     _forward: Origin | None = None
     _random_state: tuple[Tensor, Any] | None = None

@@ -1,0 +1,148 @@
+"""The short way for quiet steps must give what the long way gives."""
+
+import math
+import warnings
+from types import SimpleNamespace
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+
+from lightning_gradlog import GradientNoise, GradientRecorder, GradlogWarning
+from lightning_gradlog.recording import routine
+from lightning_gradlog.recording.measurer import Measurer
+from lightning_gradlog.recording.routine import Routine
+from tests.diagnosis.test_guard import root_of_zero_if_marked, twice_sick, with_targets_times
+from tests.reference import mse
+from tests.training import At, Module, batches, fit, mlp, monitor, sgd
+
+
+class Chatty(Module):
+    """It logs in several hooks, and some metrics only now and then."""
+
+    def training_step(self, batch, batch_idx):
+        self.log("always", loss := super().training_step(batch, batch_idx))
+        if batch_idx % 9 == 0:
+            self.log("rarely", float(batch_idx))
+        return loss
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if batch_idx % 4 == 0:
+            self.log("afterwards", float(batch_idx))
+
+    def validation_step(self, batch):
+        self.log("validation", self.loss(self.net, batch))
+
+    def configure_optimizers(self):
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer := sgd(self.net), 0.99)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+class Moody(Module):
+    """It skips a batch, leaves a layer out of another, cuts an epoch short and stops clearing gradients."""
+
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 27:
+            return self.net.fc1(batch[0]).square().mean()
+        return None if batch_idx == 17 else super().training_step(batch, batch_idx)
+
+    def on_train_batch_start(self, batch, batch_idx):
+        return -1 if batch_idx == 37 else None
+
+    def optimizer_zero_grad(self, epoch, batch_idx, optimizer):
+        if self.global_step < 64:
+            optimizer.zero_grad()
+
+
+def thawing():
+    def thaw(trainer):
+        trainer.optimizers[0].add_param_group({"params": net.fc1.requires_grad_(True).parameters()})
+
+    (net := mlp()).fc1.requires_grad_(False)
+    freeze = At(15, lambda _: net.fc2.bias.requires_grad_(False))
+    return Module(net, optimizer=lambda net: sgd(net.fc2)), batches(70), freeze, At(24, thaw)
+
+
+def train(module, data, *callbacks, watch=None, **options):
+    return fit(module, data, monitor(**{"every_n_steps": 32} | (watch or {})), *callbacks, **options)
+
+
+def plain_loop():
+    net = twice_sick().net
+    with GradientRecorder(net, optimizer=(optimizer := sgd(net)), every_n_steps=32, excel=False) as recorder:
+        for index, batch in enumerate(with_targets_times({41: 100, 75: math.nan}, 80)):
+            optimizer.zero_grad()
+            (loss := mse(net, batch)).backward()
+            recorder.step(loss=loss if index != 15 else None, batch_idx=index, size=float(index))
+            torch.nn.utils.clip_grad_norm_(net.parameters(), 0.5)
+            optimizer.step()
+    return recorder.run
+
+
+SPIKY = with_targets_times({41: 100, 44: 30, 99: 1000, 130: math.nan}, 135)
+TRAININGS = {
+    "findings": lambda: train(twice_sick(), SPIKY, gradient_clip_val=0.5),
+    "backward NaN": lambda: train(Module(loss=root_of_zero_if_marked), with_targets_times({45: 0}, 50)),
+    "metrics": lambda: train(
+        Chatty(), SPIKY[:47], validation=batches(1), val_check_interval=13, max_epochs=2
+    ),
+    "odd batches": lambda: train(Moody(), batches(40), max_epochs=3),
+    "a pattern": lambda: train(
+        Module(), SPIKY[:60], watch={"include": "fc2", "track": ("grad", "update", "output")}
+    ),
+    "thawing": lambda: train(*thawing()),
+    "accumulation": lambda: train(
+        Module(), batches(17), GradientAccumulationScheduler({1: 2, 2: 1}), max_epochs=4
+    ),
+    "LBFGS": lambda: train(
+        Module(optimizer=lambda net: torch.optim.LBFGS(net.parameters(), 0.1, 2)), batches(40)
+    ),
+    "noise": lambda: train(Module(), batches(40), GradientNoise(std=0.01)),
+    "plain loop": plain_loop,
+}
+
+
+def outcome(training):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run = training()
+    tables = {
+        name: getattr(run, name).to_csv()
+        for name in ("frame", "scalars", "steps", "findings", "parameters", "checks")
+    }
+    told = [str(each.message) for each in caught if each.category is GradlogWarning]
+    return tables | {"warnings": told, "tallies": repr(run._contents.metadata.tallies)}
+
+
+@pytest.mark.parametrize("name", TRAININGS)
+def test_the_log_and_the_warnings_are_those_of_the_long_way(name, monkeypatch):
+    noted, note = [], Routine.note
+    monkeypatch.setattr(Routine, "note", lambda *arguments: noted.append(note(*arguments)) or noted[-1])
+    short = outcome(TRAININGS[name])
+    assert sum(noted) > 20
+    noted.clear()
+    monkeypatch.setattr(Measurer, "allows_routine", False)
+    assert short == outcome(TRAININGS[name])
+    assert not noted
+
+
+@pytest.mark.parametrize(("seconds", "most"), [(1.0, 1), (0.03, 4), (0.0, 25)])
+def test_steps_wait_for_a_tenth_of_a_second_or_25_steps_at_most(monkeypatch, seconds, most):
+    now, lengths, take = [1.0], [], Routine.take
+    monkeypatch.setattr(routine, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(
+        Routine, "take", lambda own, first: lengths.append(len(own._notes)) or take(own, first)
+    )
+
+    def slow(net, batch):
+        now[0] += seconds
+        return mse(net, batch)
+
+    fit(Module(loss=slow), batches(1) * 101, monitor(every_n_steps=1000))
+    assert max(lengths) == most
+
+
+def test_a_fault_on_the_short_way_costs_nothing(monkeypatch):
+    whole = outcome(training := lambda: train(Module(), batches(20)))
+    monkeypatch.setattr(routine, "measure_norms", None)
+    assert outcome(training) == whole
