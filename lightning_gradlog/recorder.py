@@ -194,9 +194,7 @@ class GradientRecorder(FrontEnd):
             and routine.with_gradients()
             and routine.note(epoch, batches)
         ):
-            if routine.is_due:
-                session.end_batch()
-                session.start_batch()
+            session.end_routine_step()
             return
         session.leave_routine()
         if loss is not None:

@@ -159,6 +159,9 @@ class GradientMonitor(StepHooks):
     def on_exception(
         self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException
     ) -> None:
+        with suppress(Exception):  # So that a crash in the forward is told with its own batch.
+            if not self._is_noted:
+                self._take_long_way()
         self._end_by(exception)
         self._leave_workbook_for_last(trainer)
 

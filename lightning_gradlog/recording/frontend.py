@@ -98,7 +98,7 @@ class FrontEnd:
         session.flush(workbook=True)
 
     def _before_apply(self, optimizer: Optimizer) -> None:
-        if self._session and self._session.awaits_optimizer:
+        if self._session and self._session.awaiting_optimizer:
             self._apply(optimizer)
 
     @with_session

@@ -1,6 +1,7 @@
 """The short way for quiet steps must give what the long way gives."""
 
 import math
+import shutil
 import warnings
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
-from lightning_gradlog import GradientNoise, GradientRecorder, GradlogWarning
+from lightning_gradlog import GradientNoise, GradientRecorder, GradlogWarning, read
 from lightning_gradlog.recording import routine
 from lightning_gradlog.recording.measurer import Measurer
 from lightning_gradlog.recording.routine import Routine
@@ -79,6 +80,18 @@ def plain_loop():
     return recorder.run
 
 
+def crashing():
+    def loss(net, batch):
+        return (
+            torch.distributions.Normal(net(batch[0]) + batch[1], 1, validate_args=True).mean.square().mean()
+        )
+
+    shutil.rmtree("log", ignore_errors=True)
+    with pytest.raises(ValueError, match="invalid values"):
+        train(Module(loss=loss), with_targets_times({47: math.nan}, 50))
+    return read("log")
+
+
 SPIKY = with_targets_times({41: 100, 44: 30, 99: 1000, 130: math.nan}, 135)
 TRAININGS = {
     "findings": lambda: train(twice_sick(), SPIKY, gradient_clip_val=0.5),
@@ -97,6 +110,7 @@ TRAININGS = {
     "LBFGS": lambda: train(
         Module(optimizer=lambda net: torch.optim.LBFGS(net.parameters(), 0.1, 2)), batches(40)
     ),
+    "a crash": crashing,
     "noise": lambda: train(Module(), batches(40), GradientNoise(std=0.01)),
     "plain loop": plain_loop,
 }

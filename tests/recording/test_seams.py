@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_gradlog import GradlogWarning, read, schema
 from lightning_gradlog.diagnosis.rules import RULES
+from lightning_gradlog.recording.judge import Judge
 from lightning_gradlog.recording.session import Session
 from lightning_gradlog.signals import SIGNALS
 from tests.diagnosis.test_guard import twice_sick
@@ -80,14 +81,16 @@ def test_steps_that_are_judged_long_after_they_were_measured_give_the_same_log(m
         watcher = monitor(track=("grad", "weight", "input", "output_grad"), every_n_steps=7, name=name)
         return fit(twice_sick(), batches(25), watcher)
 
-    at_once, waiting, judge, close = train("at-once"), [], Session._judge, Session.close
+    at_once, waiting, judge, close = train("at-once"), [], Judge._judge, Session.close
 
     def judge_all_and_close(session, **how):
         for step in waiting:
-            judge(session, step)
+            judge(session._judge, step)
+            session._judge.conclude()
         close(session, **how)
 
-    monkeypatch.setattr(Session, "_judge", lambda _, step: waiting.append(step))
+    monkeypatch.setattr(Judge, "_judge", lambda _, step: waiting.append(step))
+    monkeypatch.setattr("lightning_gradlog.recording.measurer.Measurer.allows_routine", False)
     monkeypatch.setattr(Session, "after_step", lambda _: None)
     monkeypatch.setattr(Session, "close", judge_all_and_close)
     late = train("late")
