@@ -35,6 +35,10 @@ def _obstacle(engine: Any) -> str | None:
         "with offloading, as they may still be on their way to the host": any(
             getattr(optimizer, name, False) for name in offloads
         ),
+        "with `round_robin_gradients`, under which it mixes up the layers' places": getattr(
+            optimizer, "round_robin_gradients", False
+        ),
+        "with `grad_accum_dtype` in float32 at stage 1, though they can at stage 2": kind == "BF16_Optimizer",
         f"with its {kind}": kind not in ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3"),
         "with Muon, which puts updates in their place": "muon"
         in type(engine.basic_optimizer).__name__.lower(),

@@ -65,7 +65,7 @@ def test_findings_do_not_depend_on_the_interval(kernel):
     assert findings[0]["rule"] == ["nonfinite", "no_grad", "vanishing", "spike"]
     assert findings[0]["first_step"] == [73, 0, 0, 41]
     if kernel == "accelerator":  # A late step has no count of the batch's NaN, and no norm after clipping.
-        assert "NaN or inf: in batch[1]" in findings[1]["message"][0]
+        assert "NaN or inf: some in batch[1]" in findings[1]["message"][0]
         for found in findings:
             found["message"] = found["message"][1:3]
     assert findings[0] == findings[1] == findings[2]

@@ -161,6 +161,13 @@ def test_frozen_weights_are_logged_and_one_outside_the_optimizer_is_reported(res
 
 
 @stages
+def test_an_unused_layer_has_zeros_and_is_called_unused(results, stage):
+    [finding] = read(results / f"unused{stage}").findings.itertuples()
+    assert (finding.rule, finding.name) == ("zero_grad", "net.spare.weight")
+    assert "takes no part in the loss" in finding.message
+
+
+@stages
 def test_a_nan_on_one_rank_is_found_at_its_step(results, stage):
     [finding] = read(results / f"nan{stage}").findings.itertuples()
     assert (finding.rule, finding.first_step) == ("nonfinite", 2)
@@ -179,9 +186,10 @@ def test_what_is_not_supported_is_refused_by_name_on_all_ranks(results):
     words = (
         "without ZeRO",
         "with offloading",
+        "round_robin_gradients",
         "GradientNoise does not support",
         "GradientRecorder does",
         "ZeRO 3 has",
     )
     for messages in left(results, "refused"):
-        assert [word in message for word, message in zip(words, messages, strict=True)] == [True] * 5
+        assert [word in message for word, message in zip(words, messages, strict=True)] == [True] * 6

@@ -32,16 +32,19 @@ class CpuDeepSpeed(DeepSpeedStrategy):
     setup_environment = DDPStrategy.setup_environment
 
     def __init__(self, **options):
-        super().__init__(process_group_backend="gloo", overlap_comm=False, **options)
+        super().__init__(process_group_backend="gloo", **options)
 
     def setup_distributed(self):
         self.set_world_ranks()
         self._init_deepspeed_distributed()
 
 
-def train(name, stage, *callbacks, module=None, watch=None, zero=None, is_watched=True, **options):
+def train(
+    name, stage, *callbacks, module=None, watch=None, zero=None, zero_config=None, is_watched=True, **options
+):
     sizes = {"allgather_bucket_size": 1000, "reduce_bucket_size": 1000, "logging_batch_size_per_gpu": 4}
     strategy = (CpuDeepSpeed if DEVICE == "cpu" else DeepSpeedStrategy)(stage=stage, **sizes | (zero or {}))
+    strategy.config["zero_optimization"] |= zero_config or {}
     if stage == 3:  # Or small parameters would never be released.
         strategy.config["zero_optimization"] |= {
             "stage3_param_persistence_threshold": 0,
@@ -96,6 +99,20 @@ def partly(name, stage):
     train(name, stage, module=module)
 
 
+def unused(name, stage):
+    """Enough steps for a verdict on a layer that is never called."""
+    net = Net()
+    net.spare = nn.Linear(2, 2)
+    train(
+        name,
+        stage,
+        module=Module(net, own_loss),
+        watch={"track": "grad", "every_n_steps": 50, "stats": "rms"},
+        data=DATA * 4,
+        accumulate_grad_batches=1,
+    )
+
+
 def traffic(name, stage):
     with Collectives().watching() as seen:
         watch = {"track": ("grad", "weight", "update"), "save_tensors": (), "stats": "rms"}
@@ -128,6 +145,7 @@ def refused(name):
     for attempt in (
         partial(train, name, 0),
         offloading,
+        partial(train, name, 2, zero_config={"round_robin_gradients": True}),
         partial(train, name, 2, GradientNoise()),
         lambda: GradientRecorder(train(f"{name}-engine", 2).model),
         lambda: GradientRecorder(train(f"{name}-bare", 3).model.module),
@@ -151,7 +169,7 @@ SCENARIOS = {
     ),
     "manual": lambda name, stage: train(name, stage, module=Manual(), accumulate_grad_batches=1),
     "nan": partial(train, data=poisoned(), watch={"every_n_steps": 50}),
-    **{f.__name__: f for f in (clipped, resumed, odd, partly, traffic, unwatched)},
+    **{f.__name__: f for f in (clipped, resumed, odd, partly, unused, traffic, unwatched)},
 }
 
 if __name__ == "__main__":

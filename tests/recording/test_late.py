@@ -47,7 +47,7 @@ def noting_reads(steps, step, device):
         yield
         if device == "cuda":
             torch.cuda.set_sync_debug_mode("default")
-    if transfers.count or any("synchronizing" in str(each.message) for each in caught):
+    if transfers.count or any("called a synchronizing" in str(each.message) for each in caught):
         steps.add(step)
 
 
@@ -136,14 +136,12 @@ def test_a_late_nan_keeps_its_step_and_its_batch_and_is_told_in_the_next_step(on
 
 @pytest.mark.parametrize("cause", ["forward", "weights"])
 def test_a_late_nan_names_both_causes_that_can_no_longer_be_told_apart(on, cause):
-    factor = [1.0]
+    factor, data = [1.0], [(*batch, torch.tensor([-math.inf])) for batch in examples(6)]  # With a mask.
     spoil = {
         "forward": lambda _: factor.append(math.nan),
         "weights": lambda trainer: trainer.lightning_module.net.c.weight.data.fill_(math.nan),
     }
-    found = alarms(
-        learner(Net(with_change(lambda x: x * factor[-1]))), examples(6), At(4, spoil[cause]), **on
-    )
+    found = alarms(learner(Net(with_change(lambda x: x * factor[-1]))), data, At(4, spoil[cause]), **on)
     assert_only(
         found, "nonfinite", "", "At step 4", "in the forward pass, or the optimizer's last step", '"raise"'
     )

@@ -24,7 +24,15 @@ def place(request, monkeypatch):
     monkeypatch.setenv("GRADLOG_KERNEL", request.param.replace("accelerator", "torch"))
     if request.param == "triton" and device == "cpu" and "large" in request.fixturenames:
         monkeypatch.setattr(request.getfixturevalue("triton"), "BLOCK", 1 << 17)
-    return lambda tensor: tensor if tensor is None else tensor.to(device)
+    return lambda tensor: tensor if tensor is None else moved(tensor, device)
+
+
+def moved(tensor, device):
+    """With its gaps and its offset, which `to` would close."""
+    if tensor.layout is not torch.strided or tensor.is_complex():
+        return tensor.to(device)
+    whole = tensor.new_empty(0).set_(tensor.untyped_storage()).to(device)
+    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 @pytest.fixture

@@ -115,6 +115,8 @@ def _has_zero_input(name: str, seen: Observation) -> bool:
 
 def _advice(name: str, since: int, seen: Observation) -> str:
     structure, layers = seen.structure, seen.layers
+    if seen.graph and name not in seen.graph.uses:  # As under DeepSpeed, which fills in zeros.
+        return "It takes no part in the loss: look for an unused layer, a .detach() or a torch.no_grad()."
     places = structure.uses.get(name, []) if structure.is_exact else []
     if not places:
         return (

@@ -5,7 +5,6 @@ import re
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -47,6 +46,7 @@ class NanOrigin(Signal):
     _forward: Origin | None = None
     _random_state: tuple[Tensor, Any] | None = None
     _is_window_spoiled = False
+    _masks: frozenset[str] = frozenset()  # Parts of the batch that have held NaN or inf and done no harm.
 
     def start_window(self) -> None:
         self._is_window_spoiled = False
@@ -83,10 +83,17 @@ class NanOrigin(Signal):
         paths = list(batch)
 
         def finish() -> None:
-            if step.gradients.has_nonfinite or step.gradients.skipped:
-                places = [f"in batch{path}" for path in compress(paths, norms.table[:, NONFINITE])]
-                unknown = Origin("late", advice=_about_eps(step.inventory, step.trainable_indices))
-                step.evidence["origin"] = Origin("batch", detail=", ".join(places[:3])) if places else unknown
+            spoiled = [
+                path for path, size in zip(paths, norms.squares(), strict=True) if not math.isfinite(size)
+            ]
+            if not (step.gradients.has_nonfinite or step.gradients.skipped):
+                self._masks = self._masks.union(spoiled)
+            elif places := [f"some in batch{path}" for path in spoiled if path not in self._masks]:
+                step.evidence["origin"] = Origin("batch", detail=", ".join(places[:3]))
+            else:
+                step.evidence["origin"] = Origin(
+                    "late", advice=_about_eps(step.inventory, step.trainable_indices)
+                )
 
         step.when_ready(finish, norms)
 
