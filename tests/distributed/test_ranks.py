@@ -208,7 +208,7 @@ def test_a_nan_on_one_rank_is_recorded_and_treated_alike_on_all(results, layout,
 
 def test_shards_are_merged_on_the_device_so_that_no_rank_waits_between_samples(results):
     first, second = left(results, "late_sharded")
-    assert first == second
+    assert first[1:] == second[1:]  # In the first step, names are sent.
     assert [first[step] for step in (1, 2, 4, 5)] == [[1, 0]] * 4
     run, windows = read(results / "late_sharded"), [[batch] for window in WINDOWS for batch in window]
     expected = plain_loop(Net().double(), windows[:4])

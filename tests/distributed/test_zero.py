@@ -20,7 +20,7 @@ pytestmark = [
         sys.platform != "linux" or not find_spec("deepspeed"), reason="needs DeepSpeed on Linux"
     ),
     pytest.mark.skipif(DEVICE == "cuda" and torch.cuda.device_count() < 2, reason="needs two GPUs"),
-    pytest.mark.xdist_group("zero"),
+    pytest.mark.xdist_group("ranks"),
 ]
 stages = pytest.mark.parametrize("stage", [1, 2, 3])
 BATCHES = [batch for window in WINDOWS for batch in window]
