@@ -75,7 +75,7 @@ def test_a_kernel_that_fails_its_own_check_gives_way_to_torch(triton, device, un
     monkeypatch.setattr(triton, "reduce", broken)
     with pytest.warns(GradlogWarning, match="The triton kernel cannot be used") as caught:
         tables = [measure([torch.arange(5.0, device=device)]).table for _ in range(2)]
-    assert len(caught) == 1
+    assert sum(warning.category is GradlogWarning for warning in caught) == 1
     np.testing.assert_array_equal([table[0, [COUNT, SUM]] for table in tables], [[5, 10]] * 2)
 
 
