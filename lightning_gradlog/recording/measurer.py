@@ -114,6 +114,7 @@ class Measurer:
                 reading = self.read_gradients(wants_rows, is_scaled=is_scaled)
                 had_backward = self._had_backward or self._loop.is_plain
             is_late = self._judges_late and not is_due
+            may_record = reading.is_full and not is_late
             step = Step(
                 self.schedule.step,
                 epoch,
@@ -123,10 +124,7 @@ class Measurer:
                 self.selection.trainable(optimizer),
                 is_due=is_due,
                 is_checked=is_observed and (self.schedule.take_check(optimizer) or not self.sees_every_step),
-                is_recorded=is_due
-                or (
-                    reading.is_full and not is_late and wants_rows(optimizer, self._seen(reading, optimizer))
-                ),
+                is_recorded=is_due or (may_record and wants_rows(optimizer, self._seen(reading, optimizer))),
                 is_late=is_late,
                 had_backward=had_backward,
             )

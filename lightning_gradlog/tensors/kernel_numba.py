@@ -48,9 +48,8 @@ _pointer: Any = intrinsic(_as_pointer)
 def _add(values: Any, lanes: Any, record: Any) -> None:
     whole = values.size - values.size % (LANES * STREAMS)
     reduce_lanes(values[:whole], lanes)
-    if not np.isfinite(
-        lanes[ABS_SUM].sum()
-    ):  # NaN and inf are rare, so they are only counted in a second look.
+    # NaN and inf are rare, so they are only counted in a second look.
+    if not np.isfinite(lanes[ABS_SUM].sum()):
         whole = 0
     else:
         for column in (SUM, SQUARES, ABS_SUM, ZEROS):

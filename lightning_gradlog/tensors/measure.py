@@ -39,8 +39,9 @@ def measure(tensors: Sequence[Tensor | None], *, bin_unit: Tensor | float | None
         if bin_unit is not None:
             result.add_sums(rows, BINS, kernel.count_bins(members, bin_unit))
     for row, count in implicit_zeros.items():
-        result.add_records([row], record := np.zeros((1, RECORD)))
+        record = np.zeros((1, RECORD))
         record[0, ZEROS] = count
+        result.add_records([row], record)
         if with_bins:
             result.add_sums([row], BINS.start + bins.ZERO, record[:, ZEROS])
     return result

@@ -28,7 +28,7 @@ class Ranks:
 
     Args:
         together: Whether all ranks of the default process group take part.
-        device: Where this rank's collectives need their tensors.
+        device: This rank's own. Shards are merged there, and other collectives run there unless the CPU can.
         same_batch: The process group of the tensor-parallel ranks that share this rank's batch.
     """
 

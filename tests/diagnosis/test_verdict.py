@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_gradlog import GradientMonitor, GradlogWarning, read
 from lightning_gradlog.cli import main
-from lightning_gradlog.recording.session import Session
+from lightning_gradlog.recording.judge import Judge
 from tests.diagnosis.trainings import Net, examples, learner
 from tests.training import ROOT, At, fit, monitor
 
@@ -45,7 +45,7 @@ def test_a_crashed_run_has_no_verdict(capsys):
 
 def test_a_stopped_recording_has_no_verdict(capsys, monkeypatch):
     def break_it(_):
-        monkeypatch.setattr(Session, "_judge", None)
+        monkeypatch.setattr(Judge, "_judge", None)
 
     with pytest.warns(GradlogWarning, match="logging has stopped"):
         fit(learner(), examples(5), monitor(excel=True), At(3, break_it))
