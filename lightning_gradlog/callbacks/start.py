@@ -75,8 +75,15 @@ def check_patterns(trainer: "Trainer", options: Options) -> None:
 def _under_deepspeed(loop: Loop, engine: Any) -> Loop:
     """The engine scales the loss and clips by itself, and its backward cannot be repeated."""
     max_norm = float(engine.gradient_clipping()) or None
-    loop = replace(loop, is_clipped=bool(max_norm), max_norm=max_norm, clips_as_told=True)
-    return replace(loop, scaler=EngineScaler(engine), scales_loss=False, replay=None)
+    return replace(
+        loop,
+        scaler=EngineScaler(engine),
+        scales_loss=False,
+        is_clipped=bool(max_norm),
+        max_norm=max_norm,
+        clips_as_told=True,
+        replay=None,
+    )
 
 
 def _max_norm(trainer: "Trainer") -> float | None:

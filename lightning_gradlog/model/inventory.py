@@ -123,18 +123,13 @@ class Inventory:
         self, indices: Sequence[int], tensors: Sequence[Tensor | None], ranks: Ranks, how: Measure = measure
     ) -> Measurement:
         """Start on one tensor for each of these parameters. For a sharded model, this is a collective."""
-        return self.merged(how(self.own_parts(tensors)), indices, tensors, ranks)
-
-    def own_parts(self, tensors: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        return sharding.local_parts(tensors) if self.is_sharded else tensors
-
-    def merged(
-        self, own: Measurement, indices: Sequence[int], tensors: Sequence[Tensor | None], ranks: Ranks
-    ) -> Measurement:
-        """The whole of what was measured on parts that are spread as these tensors are."""
+        own = how(self.own_parts(tensors))
         if not self.is_sharded or ranks.size == 1:
             return own
         return own.merged(self.replicas(indices, tensors, ranks), ranks.device)
+
+    def own_parts(self, tensors: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        return sharding.local_parts(tensors) if self.is_sharded else tensors
 
     def replicas(self, indices: Sequence[int], tensors: Sequence[Tensor | None], ranks: Ranks) -> Floats:
         """How many ranks hold each part of these tensors."""

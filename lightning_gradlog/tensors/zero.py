@@ -63,7 +63,7 @@ class Partitions:
     shards: dict[int, FlatShard]
 
     def __init__(self, engine: Any) -> None:
-        self._engine, self._optimizer = engine, engine.optimizer
+        self._optimizer = engine.optimizer
         self._spread = Spread(dist.get_world_size(), dist.get_rank())
 
     def weight(self, parameter: Tensor) -> Tensor:
