@@ -1,6 +1,7 @@
 """One launch for many tensors. torch has only private names for that, so each has a plain loop behind it."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -28,3 +29,10 @@ def norms(tensors: Sequence[Tensor], dtype: torch.dtype | None = None, order: fl
     if hasattr(torch, "_foreach_norm"):
         return list(torch._foreach_norm(list(tensors), order, dtype=dtype))
     return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """All their values in one dimension. For a single tensor, that may be a view."""
+    if flatten := getattr(torch._utils, "_flatten_dense_tensors", None):
+        return cast(Tensor, flatten(list(tensors)))
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import compress
 from math import inf, isfinite, prod
-from operator import not_
+from operator import mul, not_
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ _CARRY_AT_ROOT_TWO = (1 << 52) - 0x6A09E667F3BCD
 _FIT_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
 # Below this, a norm taken in float32 may have lost squares to underflow.
 _SMALLEST_SAFE_NORM = 1e-15
+# On a CPU, so many tensors of at most this size are faster copied together than given a norm each.
+_MANY, _TINY = 32, 256
 
 
 @torch.no_grad()
@@ -41,27 +43,19 @@ def reduce(tensors: Sequence[Tensor]) -> tuple[list[int], Tensor]:
     return [owner for _, owner, _ in pieces], work.records()
 
 
-@torch.no_grad()
 def squares(tensors: Sequence[Tensor]) -> Tensor | Floats:
     device, dtype = tensors[0].device, tensors[0].dtype
     if dtype not in _FIT_FLOAT32 and dtype is not torch.float64:
         return _exact_squares(tensors)
     if devices.is_cuda(device):
         return torch.stack(foreach.norms(tensors, torch.float64)).square_()
-    # Elsewhere a wider dtype would copy each tensor whole, so doubtful norms get a second look. A tensor of
-    # zeros needs none: the host can check for that at once, and a device sends the largest sizes along.
-    rough, on_host = _rough_norms(tensors), devices.is_host(device)
-    norms = (
-        list(map(Tensor.item, rough))
-        if on_host
-        else torch.stack(rough + foreach.norms(tensors, order=inf)).tolist()
-    )
-    norms, largest = norms[: len(tensors)], norms[len(tensors) :]
-    found = np.array([norm * norm for norm in norms])
-    if min(norms) < _SMALLEST_SAFE_NORM or not isfinite(sum(norms)):
-        doubtful = [row for row, norm in enumerate(norms) if norm < _SMALLEST_SAFE_NORM or norm == inf]
-        if rows := [row for row in doubtful if (tensors[row].count_nonzero() if on_host else largest[row])]:
-            found[rows] = _exact_squares([tensors[row] for row in rows]).tolist()
+    sizes, on_host = list(map(Tensor.numel, tensors)), devices.is_host(device)
+    if not on_host or len(sizes) < _MANY or sum(is_tiny := [size <= _TINY for size in sizes]) < _MANY:
+        return _checked_squares(tensors, sizes, on_host)
+    found, is_larger = np.empty(len(sizes)), list(map(not_, is_tiny))
+    found[is_tiny] = _tiny_squares(list(compress(tensors, is_tiny)), list(compress(sizes, is_tiny)))
+    if larger := list(compress(tensors, is_larger)):
+        found[is_larger] = _checked_squares(larger, list(compress(sizes, is_larger)), on_host)
     return found
 
 
@@ -99,15 +93,44 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return total
 
 
-def _rough_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _tiny_squares(tensors: list[Tensor], sizes: list[int]) -> list[float]:
+    found, count = [], BUFFER_PER_THREAD // _TINY
+    for start in range(0, len(tensors), count):
+        values = foreach.joined(tensors[start : start + count]).double()
+        lengths = torch.tensor(sizes[start : start + count], device=values.device)
+        found += torch.segment_reduce(values * values, "sum", lengths=lengths).tolist()
+    return found
+
+
+def _checked_squares(tensors: Sequence[Tensor], sizes: list[int], on_host: bool) -> Floats:
+    """Except on CUDA, a norm in a wider dtype copies each tensor whole. So doubtful ones get a second look.
+
+    A tensor of zeros needs none: the host can check for that at once, and a device sends the largest along.
+    """
+    rough = _rough_norms(tensors, sizes)
+    norms = (
+        list(map(Tensor.item, rough))
+        if on_host
+        else torch.stack(rough + foreach.norms(tensors, order=inf)).tolist()
+    )
+    norms, largest = norms[: len(tensors)], norms[len(tensors) :]
+    found = np.array(list(map(mul, norms, norms)))
+    if min(norms) < _SMALLEST_SAFE_NORM or not isfinite(sum(norms)):
+        doubtful = [row for row, norm in enumerate(norms) if norm < _SMALLEST_SAFE_NORM or norm == inf]
+        if rows := [row for row in doubtful if (tensors[row].count_nonzero() if on_host else largest[row])]:
+            found[rows] = _exact_squares([tensors[row] for row in rows]).tolist()
+    return found
+
+
+def _rough_norms(tensors: Sequence[Tensor], sizes: list[int]) -> list[Tensor]:
     """In float32, or in the tensors' own type if that is wider."""
     is_half = tensors[0].element_size() < 4  # In its own type, a norm would have three digits.
     dtype = torch.float32 if is_half else None
     # A dot product is faster than a norm and uses all threads, but takes a call for each tensor.
     least = 1 << 12 if is_half else 1 << 17
-    is_large = [tensor.numel() >= least for tensor in tensors]
-    if not any(is_large):
+    if max(sizes) < least:
         return foreach.norms(tensors, dtype)
+    is_large = [size >= least for size in sizes]
     large, small = list(compress(tensors, is_large)), list(compress(tensors, map(not_, is_large)))
     norms = iter(foreach.norms(small, dtype) if small else ())
     dots = iter((_half_squares(large) if is_half else torch.stack(list(map(_dot, large)))).sqrt_())

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from .moments import BINS, RECORD, SQUARES, SUM, ZEROS
 from .pending import fetch
 
 _PLAIN = Tensor, nn.Parameter
+_kind = attrgetter("__class__", "layout", "is_nested", "dtype", "is_cpu", "requires_grad")
 
 
 class _Group(NamedTuple):
@@ -47,6 +49,7 @@ def measure(tensors: Sequence[Tensor | None], *, bin_unit: Tensor | float | None
     return result
 
 
+@torch.no_grad()
 def measure_norms(tensors: Sequence[Tensor | None]) -> Measurement:
     """The same for only the sums of squares, which cost less."""
     groups, counts, absent, _ = _sorted(tensors, False)
@@ -54,6 +57,25 @@ def measure_norms(tensors: Sequence[Tensor | None]) -> Measurement:
     for rows, members, kernel in groups:
         result.add_sums(rows, SQUARES, kernel.squares(members))
     return result
+
+
+class RepeatedNorms:
+    """`measure_norms` for step after step on a CPU, where sorting small tensors costs more than their norms.
+
+    While the tensors are all of one kind, they go straight to the kernel that was chosen for it.
+    """
+
+    _kinds: set[tuple[Any, ...]] | None = None
+    _kernel: Kernel
+
+    def squares(self, tensors: Sequence[Tensor]) -> Floats:
+        kinds = set(map(_kind, tensors))
+        if kinds == self._kinds and (self._kernel is kernel_torch or _are_in_order(tensors)):
+            return np.asarray(self._kernel.squares(tensors))
+        first = tensors[0]
+        if len(kinds) == 1 and first.is_cpu and not first.requires_grad and all(map(_is_packed, tensors)):
+            self._kinds, self._kernel = kinds, kernels.choose(first.dtype, first.device, False)
+        return measure_norms(tensors).squares()
 
 
 @torch.no_grad()
@@ -114,6 +136,11 @@ def _is_packed(tensor: Tensor) -> bool:
         and tensor.is_contiguous()
         and tensor.data_ptr() != 0
     )
+
+
+def _are_in_order(tensors: Sequence[Tensor]) -> bool:
+    """What `_is_packed` asks beyond a tensor's kind, but for the sign, which squares do not mind."""
+    return all(map(Tensor.is_contiguous, tensors)) and all(map(Tensor.data_ptr, tensors))
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 from lightning_gradlog.schema import STATS
 from lightning_gradlog.tensors import kernel_torch, moments
-from lightning_gradlog.tensors.measure import measure, measure_norms
+from lightning_gradlog.tensors.measure import RepeatedNorms, measure, measure_norms
 from tests.reference import assert_statistics, statistics
 
 with_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -150,12 +150,44 @@ def test_status_tells_zero_empty_missing_and_nonfinite_apart(moments_of):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
-@pytest.mark.parametrize("count", [1000, 200_000])
-def test_the_guards_norm_neither_underflows_nor_overflows(place, dtype, count):
-    tensors = [
-        (noise(count).double() * size).to(dtype) for size in (1e-30, 1e-22, 0, 1, 1e25, np.inf, np.nan)
-    ]
+@pytest.mark.parametrize("counts", [[1000], [200_000], [1, 3, 1000, 17, 255, 256, 257]])
+def test_the_guards_norm_neither_underflows_nor_overflows(place, dtype, counts):
+    sizes = 1e-30, 1e-22, 0, 1, 1e25, np.inf, np.nan
+    tensors = [(noise(count).double() * size).to(dtype) for count in counts for size in sizes]
     measurement = measure_norms(list(map(place, tensors)))
     expected = [statistics(tensor)["rms"] for tensor in tensors]
     np.testing.assert_allclose(moments.rms(measurement.table), expected, rtol=1e-4)
-    assert (measurement.table[:, moments.NONFINITE] > 0).tolist() == [False] * 5 + [True] * 2
+    assert (measurement.table[:, moments.NONFINITE] > 0).tolist() == ([False] * 5 + [True] * 2) * len(counts)
+
+
+@pytest.mark.parametrize("place", ["torch"], indirect=True)
+@pytest.mark.parametrize("can_flatten", [True, False])
+def test_the_norms_of_many_tiny_tensors_leave_them_as_they_are(monkeypatch, can_flatten):
+    if not can_flatten:
+        monkeypatch.delattr(torch._utils, "_flatten_dense_tensors")
+    tensors = [torch.full((2, 2 * (n % 9)), n / 2, dtype=torch.float64)[:, ::2] for n in range(1, 578)]
+    expected = [2 * (n % 9) * (n / 2) ** 2 for n in range(1, 578)]
+    for each in (tensors, [tensor.contiguous() for tensor in tensors]):  # The last one is copied alone.
+        assert measure_norms(each).squares().tolist() == measure_norms(each).squares().tolist() == expected
+
+
+@pytest.mark.parametrize("place", ["numba", "torch"], indirect=True)
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda tensor: 2 * tensor,
+        lambda tensor: tensor[:, ::2],
+        lambda tensor: tensor[:1].expand(6, 4),
+        lambda tensor: tensor[:0],
+        lambda tensor: tensor.bfloat16(),
+        lambda tensor: tensor.to_sparse(),
+        lambda tensor: tensor.clone().requires_grad_() * 3,
+        lambda tensor: torch.complex(tensor, tensor),
+        lambda tensor: torch._efficientzerotensor(tensor.shape),
+    ],
+)
+def test_repeated_norms_follow_tensors_that_change_their_kind(changed):
+    norms, first, second = RepeatedNorms(), torch.arange(24.0).view(6, 4), torch.ones(2, 4)
+    for tensors in [[first, second]] * 2 + [[changed(first), second], [changed(first), changed(second)]] * 2:
+        expected = [sum(abs(x) ** 2 for x in each.to_dense().clone().flatten().tolist()) for each in tensors]
+        np.testing.assert_allclose(norms.squares(tensors), expected, rtol=1e-6)
