@@ -1,7 +1,7 @@
 """The format of a log, version 1, as the manual describes it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -113,8 +113,11 @@ class Table:
         return pd.DataFrame({column: pd.Series(dtype=dtype) for column, dtype in self.dtypes.items()})
 
     def line(self, *values: Any) -> str:
-        cells = (_CELLS[dtype](value) for dtype, value in zip(self.dtypes.values(), values, strict=True))
-        return ",".join(cells) + "\n"
+        return ",".join([cell(value) for cell, value in zip(self._cells, values, strict=True)]) + "\n"
+
+    @cached_property
+    def _cells(self) -> list[Callable[[Any], str]]:
+        return [_CELLS[dtype] for dtype in self.dtypes.values()]
 
 
 ROWS = Table(
@@ -178,8 +181,15 @@ class Statistics(NamedTuple):
         return ROWS
 
     def lines(self, step: int, epoch: int) -> list[str]:
-        records = zip(self.names, self.status, self.numel, self.stats.tolist(), strict=True)
-        return [row_line(step, epoch, self.kind, *record) for record in records]
+        columns = map(_name_cell, self.names), self.status, self.numel, *self.stats.T.tolist()
+        lines = list(
+            map(f"{step},{epoch},{self.kind},%s,%s,%d,{_MEASURED}\n".__mod__, zip(*columns, strict=True))
+        )
+        if "no_grad" in self.status or 0 in self.numel:
+            for row, (status, numel) in enumerate(zip(self.status, self.numel, strict=True)):
+                if status == "no_grad" or not numel:
+                    lines[row] = row_line(step, epoch, self.kind, self.names[row], status, numel, ())
+        return lines
 
 
 class Histograms(NamedTuple):

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,7 @@ class Step:
 
     @property
     def trainable_indices(self) -> list[int]:
-        return [index for index, is_on in zip(self.part.indices, self.trainable, strict=True) if is_on]
+        return list(compress(self.part.indices, self.trainable.tolist()))
 
     def when_ready(self, finish: Callable[[], None], *results: Pending) -> None:
         """Have `finish` called once these have arrived. By then, the model may be a step further."""

@@ -90,10 +90,10 @@ class AlreadyClipped(Rule):
             self.state |= {"cap": (cap := norm), "hits": []}
         share = float(seen.squares[seen.applied].max()) / norm**2
         self.state["hits"] = hits = [*self.state["hits"][-19:], [seen.step, share]]
+        if len(hits) < self.steps_needed or abs((value := float(f"{cap:.2g}")) - cap) >= self.TOLERANCE * cap:
+            return
         # A gradient that is simply constant keeps its norm too, but then each layer keeps its share.
-        is_varied = len({round(share, 2) for _, share in hits}) > 2
-        value = float(f"{cap:.2g}")
-        if len(hits) >= self.steps_needed and is_varied and abs(value - cap) < self.TOLERANCE * cap:
+        if len({round(share, 2) for _, share in hits}) > 2:
             message = (
                 f"The total norm has been {value:g} in {len(hits)} steps since step {hits[0][0]}, and never "
                 "more, so these gradients were clipped before they were measured, and the log does not show "

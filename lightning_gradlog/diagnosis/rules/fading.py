@@ -26,8 +26,8 @@ class _Front(NamedTuple):
     """A head, the first of the layers that feed it, and all matrices that do."""
 
     head: int
-    first: Integers
-    matrices: Integers
+    first: list[int]
+    matrices: list[int]
 
 
 class Vanishing(Rule):
@@ -63,9 +63,10 @@ class Vanishing(Rule):
         if not (fronts := self._fronts(seen)) or seen.step < self.state["not_before"]:
             return
         self.state["steps"] += 1
-        ratios = [max(rms[front].tolist()) / float(rms[head]) for head, front, _ in fronts]
+        sizes = rms.tolist()
+        ratios = [max(map(sizes.__getitem__, front)) / sizes[head] for head, front, _ in fronts]
         head, _, matrices = fronts[ratios.index(ratio := min(ratios))]
-        entry = [seen.step, float(rms[matrices[0]] / rms[head]), ratio]
+        entry = [seen.step, sizes[matrices[0]] / sizes[head], ratio]
         self.state["recent"] = recent = [*self.state["recent"][1 - self.steps_needed :], entry]
         if len(recent) < self.steps_needed or median(map(itemgetter(2), recent)) >= self.RATIO:
             return
@@ -89,7 +90,7 @@ class Vanishing(Rule):
                 "normalization layers or residual connections."
             )
         else:
-            advice = _steepest_fall(rms, [*matrices.tolist(), head], layers)
+            advice = _steepest_fall(rms, [*matrices, head], layers)
         since = next(step for step, ratio in zip(steps, of_front, strict=True) if ratio < self.RATIO)
         message = (
             f"The gradient vanishes on its way back: {name!r} gets {median(of_first):.1e} times the "
@@ -109,7 +110,7 @@ class Vanishing(Rule):
             matrices = np.flatnonzero(layers.is_matrix[before] & ~layers.is_lookup[before])
             if len(matrices) and is_live[head]:
                 end = matrices[count] if (count := max(2, (len(matrices) + 1) // 3)) < len(matrices) else None
-                fronts.append(_Front(head, before[:end], before[matrices]))
+                fronts.append(_Front(head, before[:end].tolist(), before[matrices].tolist()))
         self._last = paths, is_live.tobytes(), fronts
         return fronts
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from ...notices import listed
 from ...schema import Finding
-from ..evidence import Observation, Units, any_of
+from ..evidence import Observation, Units, all_of, any_of
 from ..rule import Rule, extended_streaks
 
 _DEAD_RELU_ADVICE = "Try a lower learning rate, a look at the biases before it, or LeakyReLU or GELU."
@@ -31,9 +31,10 @@ class ZeroGrad(Rule):
         if seen.loss is None or not any_of(matrices):
             return
         self.state["steps"] += 1
-        zero = seen.layers.named(matrices & (seen.rms == 0)) if seen.loss else []
+        is_live = seen.rms > 0
+        zero = seen.layers.named(matrices & (seen.rms == 0)) if seen.loss and not all_of(is_live) else []
         had_signal = self.state["had_signal"] if len(self.state["had_signal"]) == len(matrices) else False
-        self.state["had_signal"] = had_signal | (seen.has_grad & (seen.rms > 0))
+        self.state["had_signal"] = had_signal | (seen.has_grad & is_live)
         if self.severity == "warning":
             self._follow_up(seen)
         if not (zero or self.state["streaks"]):
