@@ -12,7 +12,7 @@ from .history import LossHistory
 from .ignore import ignored_among
 
 # So many steps may be measured before the rules are shown the first of them.
-CALM_STEPS = 25
+CALM_STEPS = 49
 
 _REMEDIES = {
     "every_step": "guard=True",

@@ -4,7 +4,9 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -14,14 +16,14 @@ from ..schema import Floats
 from ..signals.evidence.leftovers import Leftovers
 from ..step.loop import Loop
 from ..step.step import Step
-from ..tensors.measure import measure_norms
+from ..tensors.measure import RepeatedNorms
 from ..tensors.moments import COUNT, SEEN
 
-_LONGEST_WAIT_SECONDS = 0.1
+_LONGEST_WAIT_SECONDS = 0.25
 
 
 class Note(NamedTuple):
-    """All that is kept of a routine step."""
+    """All that is kept of a routine step. `squares` is of the gradients that are there."""
 
     epoch: int
     batches: Batches | None
@@ -51,6 +53,7 @@ class Routine:
     def __init__(self, loop: Loop, leftovers: Leftovers) -> None:
         self._loop, self._leftovers = loop, leftovers
         self._notes: deque[Note] = deque()
+        self._norms = RepeatedNorms()
         self._value: float | None = None
         self._squares: Floats | None = None
 
@@ -61,7 +64,11 @@ class Routine:
         has_rate = isinstance(self._loop.learning_rate(0), float | int | None)
         self.room = steps if is_calm and has_rate and math.isfinite(seen.loss or 0) else 0
         self._like, self._most_squares = like, calm_below * calm_below
-        self._is_absent, self._counts = (table[:, SEEN] == 0).tolist(), np.maximum(table[:, COUNT], 1)
+        self._is_present, self._counts = table[:, SEEN] > 0, np.maximum(table[:, COUNT], 1)
+        self._present, self._absent = (
+            list(compress(like.selection.indices, mask.tolist()))
+            for mask in (self._is_present, ~self._is_present)
+        )
         self._deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
 
     @property
@@ -83,14 +90,16 @@ class Routine:
     def with_gradients(self) -> bool:
         like = self._like
         try:
-            gradients = like.inventory.gradients(like.selection.indices)
             if not (
                 like.inventory.is_current(self._loop.optimizers())
                 and like.selection.trainable(0) is like.trainable
-                and [gradient is None for gradient in gradients] == self._is_absent
+                and not (
+                    self._absent and any(each is not None for each in like.inventory.gradients(self._absent))
+                )
             ):
                 return False
-            squares = measure_norms(gradients).squares()
+            # A gradient that has gone missing raises.
+            squares = self._norms.squares(like.inventory.gradients(self._present))  # type: ignore[arg-type]
         except Exception:
             return False
         self._squares = squares if sum(squares.tolist()) < self._most_squares else None
@@ -114,9 +123,13 @@ class Routine:
 
     def take(self, first: int) -> Iterator[tuple[Note, Observation]]:
         """The noted steps, numbered from `first` on."""
-        while self._notes:
-            note, like = self._notes.popleft(), self._like.gradients
-            masks, rms = (like.trainable, like.has_grad, like.nonfinite), np.sqrt(note.squares / self._counts)
-            evidence: dict[str, Any] = {"leftover": False, "graph": like.graph, "batches": note.batches}
-            yield note, Observation(first, like.layers, *masks, rms, note.squares, note.loss, **evidence)
-            first += 1
+        if not self._notes:
+            return
+        like = self._like.gradients
+        table = np.zeros((len(self._notes), len(self._counts)))
+        table[:, self._is_present] = [note.squares for note in self._notes]
+        fixed = like.layers, like.trainable, like.has_grad, like.nonfinite
+        alike = partial(Observation, leftover=False, graph=like.graph)
+        for step, (rms, squares) in enumerate(zip(np.sqrt(table / self._counts), table, strict=True), first):
+            note = self._notes.popleft()
+            yield note, alike(step, *fixed, rms, squares, note.loss, batches=note.batches)

@@ -92,6 +92,18 @@ def crashing():
     return read("log")
 
 
+def spike_as_the_window_moves_on():
+    """The norms fall a hundredfold at step 200. Step 250 is the first that need not exceed the old ones."""
+    net = torch.nn.Linear(1, 1, bias=False)
+    with GradientRecorder(net, every_n_steps=1000, flush_every_n_steps=1000, excel=False) as recorder:
+        for size in [100] * 200 + [1] * 49 + [10, 50] + [1] * 9:
+            net.zero_grad()
+            (size * net.weight.sum()).backward()
+            recorder.step()
+    assert recorder.frame["global_step"].tolist() == [0, 250]
+    return recorder.run
+
+
 SPIKY = with_targets_times({41: 100, 44: 30, 99: 1000, 130: math.nan}, 135)
 TRAININGS = {
     "findings": lambda: train(twice_sick(), SPIKY, gradient_clip_val=0.5),
@@ -113,6 +125,7 @@ TRAININGS = {
     "a crash": crashing,
     "noise": lambda: train(Module(), batches(40), GradientNoise(std=0.01)),
     "plain loop": plain_loop,
+    "a late spike": spike_as_the_window_moves_on,
 }
 
 
@@ -140,8 +153,8 @@ def test_the_log_and_the_warnings_are_those_of_the_long_way(name, monkeypatch):
     assert not noted
 
 
-@pytest.mark.parametrize(("seconds", "most"), [(1.0, 1), (0.03, 4), (0.0, 25)])
-def test_steps_wait_for_a_tenth_of_a_second_or_25_steps_at_most(monkeypatch, seconds, most):
+@pytest.mark.parametrize(("seconds", "most"), [(1.0, 1), (0.07, 4), (0.0, 49)])
+def test_steps_wait_for_a_quarter_of_a_second_or_49_steps_at_most(monkeypatch, seconds, most):
     now, lengths, take = [1.0], [], Routine.take
     monkeypatch.setattr(routine, "time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(
@@ -152,11 +165,11 @@ def test_steps_wait_for_a_tenth_of_a_second_or_25_steps_at_most(monkeypatch, sec
         now[0] += seconds
         return mse(net, batch)
 
-    fit(Module(loss=slow), batches(1) * 101, monitor(every_n_steps=1000))
+    fit(Module(loss=slow), batches(1) * 301, monitor(every_n_steps=1000))
     assert max(lengths) == most
 
 
 def test_a_fault_on_the_short_way_costs_nothing(monkeypatch):
     whole = outcome(training := lambda: train(Module(), batches(20)))
-    monkeypatch.setattr(routine, "measure_norms", None)
+    monkeypatch.setattr(routine.RepeatedNorms, "squares", None)
     assert outcome(training) == whole

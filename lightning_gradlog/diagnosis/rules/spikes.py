@@ -32,7 +32,8 @@ class Spike(Rule):
         return self.state["recorded"] < self.MOST_RECORDED and self.fires(seen)
 
     def calm_below(self) -> float:
-        return self.FACTOR * float(max(self.state["norms"][CALM_STEPS - self.WINDOW :], default=0))
+        """By the norms that will still be in the window of the last of those steps."""
+        return self.FACTOR * float(max(self.state["norms"][CALM_STEPS - 1 - self.WINDOW :], default=0))
 
     def observe(self, seen: Observation) -> None:
         if seen.last_update:
