@@ -16,6 +16,7 @@ from .moments import ABS_SUM, MAX, NEG_MIN, SQUARES, SUM, ZEROS
 
 # Memory delivers four streams faster than one, so the values are read in quarters, a vector from each.
 LANES, STREAMS = 8, 4
+_VECTORS_AHEAD = 32
 _NARROW, _WIDE, _WHOLE = (
     ir.VectorType(kind, LANES) for kind in (ir.FloatType(), ir.DoubleType(), ir.IntType(32))
 )
@@ -37,10 +38,13 @@ def _reduce_lanes(typing_context: Any, values: Any, lanes: Any) -> Any:
         vectors, whole = builder.bitcast(source.data, _NARROW.as_pointer()), source.nitems.type
         length = builder.udiv(source.nitems, whole(LANES * STREAMS))
         with cgutils.for_range(builder, length) as loop:
-            places = (
-                builder.add(loop.index, builder.mul(length, whole(stream))) for stream in range(STREAMS)
-            )
-            _add(builder, [builder.load(builder.gep(vectors, [place]), align=4) for place in places], slots)
+            places = [
+                builder.gep(vectors, [builder.add(loop.index, builder.mul(length, whole(stream)))])
+                for stream in range(STREAMS)
+            ]
+            for place in places:
+                _prefetch(builder, builder.gep(place, [whole(_VECTORS_AHEAD)]))
+            _add(builder, [builder.load(place, align=4) for place in places], slots)
         results = {column: builder.load(slot) for column, slot in slots.items()}
         results[MAX] = builder.fpext(results[MAX], _WIDE)
         results[NEG_MIN] = builder.fneg(builder.fpext(results[NEG_MIN], _WIDE))
@@ -50,6 +54,14 @@ def _reduce_lanes(typing_context: Any, values: Any, lanes: Any) -> Any:
             builder.store(result, builder.gep(rows, [whole(column)]), align=8)
 
     return numba.void(values, lanes), generate
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    """Have this memory on its way to the cache. An address that is not ours does no harm."""
+    to_read, keep_near, is_data = map(ir.IntType(32), (0, 3, 1))
+    arguments = [builder.bitcast(address, cgutils.voidptr_t), to_read, keep_near, is_data]
+    kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), arguments)
 
 
 def _add(builder: Any, narrow: list[Any], slots: dict[int, Any]) -> None:
@@ -76,9 +88,9 @@ def _add(builder: Any, narrow: list[Any], slots: dict[int, Any]) -> None:
             [builder.zext(builder.fcmp_ordered("==", x, _NARROW(0.0)), _WHOLE) for x in narrow],
         ),
     }
-    # The slot comes last, as each of its updates has to wait for the one before.
+    # The slot comes first, which leaves no partial results to crowd the registers.
     for column, (combine, vectors) in terms.items():
-        builder.store(reduce(combine, [*vectors, builder.load(slots[column])]), slots[column])
+        builder.store(reduce(combine, vectors, builder.load(slots[column])), slots[column])
 
 
 reduce_lanes: Any = intrinsic(_reduce_lanes)
