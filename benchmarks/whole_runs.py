@@ -42,7 +42,7 @@ def report_small(device):
     torch.set_num_threads(1)
     train = trainings(models.mlp, (torch.randn(128, 64), torch.randint(10, (128,))), accelerator=device)
     rivals = {label: (kernel, {}) for label, kernel in kernels(device).items()}
-    compare("A 3-layer MLP", train, 10_000, 5, rivals, 0.25)
+    compare("A 3-layer MLP", train, 10_000, 9, rivals, 0.25)
 
 
 def report_gpt2(device):
