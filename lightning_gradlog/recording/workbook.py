@@ -18,7 +18,7 @@ from ..storage.thinning import thinned_contents
 # A workbook up to these sizes takes a few tenths of a second, and is written while training waits.
 _QUICK_BYTES, _QUICK_TENSORS = 2 << 20, 500
 # After the first, that may cost this share of the run's time.
-_SHARE = 0.01
+_SHARE = 0.005
 # After a helper process has run, the next waits this many times as long.
 _REST = 10
 
