@@ -228,6 +228,15 @@ def test_loss_spike_is_a_leap_of_the_loss_without_one_of_the_gradient():
     assert [f[0] for f in found([OK] * 30 + [everywhere(50, loss=215.0)])] == ["spike"]
 
 
+@pytest.mark.parametrize(
+    ("gap", "size", "rule"),
+    [(49, 50, "loss_spike"), (50, 50, "spike"), (49, 190, "loss_spike"), (49, 210, "spike")],
+)
+def test_a_leap_of_the_loss_gets_one_note_however_near_an_earlier_spike_is(gap, size, rule):
+    steps = [OK] * 30 + [everywhere(50)] + [OK] * gap + [everywhere(size, loss=215.0)]
+    assert [f[0] for f in found(steps) if f[3] > 30] == [rule]
+
+
 def test_fading_takes_a_part_that_fades_while_the_rest_holds_or_the_loss_stays():
     faded = {"a.weight": 5e-3, "b.weight": 5e-3}
     assert found([OK] * 20 + [step(faded)] * 40) == [("fading", "note", "a.weight", 40)]

@@ -42,7 +42,7 @@ class Spike(Rule):
             _keep_largest(self.state, *self._describe(seen), self.KEPT)
             self.state["recorded"] += 1
         self.state["steps"] += 1
-        self.state["norms"] = [*self.state["norms"][1 - self.WINDOW :], seen.total_norm]
+        self.state["norms"] = _moved_on(self.state["norms"], seen)
 
     def _ratio(self, seen: Observation) -> float:
         norms = self.state["norms"]
@@ -79,12 +79,11 @@ class LossSpike(Rule):
     FACTOR, FACTOR_OVER_MEDIAN, KEPT = 4, 10, 5
 
     def initial_state(self) -> dict[str, Any]:
-        return {"ratios": [], "peak": 0.0}
+        return {"ratios": [], "norms": []}
 
     def observe(self, seen: Observation) -> None:
         self.state["steps"] = self.losses.count
-        # The largest of the recent norms, by a decay that halves it in 50 steps.
-        peak, self.state["peak"] = self.state["peak"], max(0.986 * self.state["peak"], seen.total_norm)
+        norms, self.state["norms"] = self.state["norms"], _moved_on(self.state["norms"], seen)
         if not self.losses.is_current or self.losses.count <= self.steps_needed:
             return
         *before, loss = self.losses.latest
@@ -96,8 +95,13 @@ class LossSpike(Rule):
                 f"At {seen.when} the loss was {loss:.3g}, {loss / usual:.3g} times the median of the "
                 f"{len(before)} steps before, while the gradient norm was ordinary. Look at that batch."
             )
-            if seen.total_norm <= Spike.FACTOR * peak:
+            if seen.total_norm <= Spike.FACTOR * max(norms, default=0):
                 _keep_largest(self.state, loss / usual, ["note", "", seen.step, message], self.KEPT)
+
+
+def _moved_on(norms: list[float], seen: Observation) -> list[float]:
+    """Both rules go by this window, so that no norm is a spike to one and ordinary to the other."""
+    return [*norms[1 - Spike.WINDOW :], seen.total_norm]
 
 
 def _keep_largest(state: dict[str, Any], ratio: float, found: list[Any], most: int) -> None:
