@@ -186,6 +186,7 @@ class Observation:
         forwards: For parameters without a gradient, how their layer ran, in the order of running:
             `called`, `no_grad` or `reentrant`; or `never`.
         diverged: Whether each parameter differs between ranks that should hold the same values.
+        has_ordinary_norm: The total norm is no leap. The rule `spike` sets it for the rules after it.
     """
 
     step: int
@@ -207,6 +208,7 @@ class Observation:
     origin: Origin | None = None
     diverged: Mask | None = None
     batches: Batches | None = None
+    has_ordinary_norm: bool = False
 
     def __post_init__(self) -> None:
         # Gradients that the optimizer uses. Nothing clears the others, so their size means nothing.

@@ -12,7 +12,7 @@ from .stuck import StuckWeights
 from .wiring import NoGrad, NotInOptimizer, StaleGrad
 from .zeros import DeadUnits, ZeroGrad
 
-# Findings of one severity are listed in this order.
+# They run in this order, and findings of one severity are listed in it.
 RULES: list[type[Rule]] = [
     *(NonFinite, ReplicaDrift, Unobserved, AlreadyClipped),
     *(NoGrad, NotInOptimizer, Unregistered, StaleGrad, StuckWeights, DoubleSoftmax, Broadcast),

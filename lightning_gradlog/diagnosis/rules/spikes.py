@@ -38,11 +38,12 @@ class Spike(Rule):
     def observe(self, seen: Observation) -> None:
         if seen.last_update:
             self._add_clipping(seen.last_update)
-        if self.fires(seen):
+        seen.has_ordinary_norm = seen.total_norm <= self.FACTOR * max(self.state["norms"], default=0)
+        if not seen.has_ordinary_norm and self.fires(seen):
             _keep_largest(self.state, *self._describe(seen), self.KEPT)
             self.state["recorded"] += 1
         self.state["steps"] += 1
-        self.state["norms"] = _moved_on(self.state["norms"], seen)
+        self.state["norms"] = [*self.state["norms"][1 - self.WINDOW :], seen.total_norm]
 
     def _ratio(self, seen: Observation) -> float:
         norms = self.state["norms"]
@@ -79,12 +80,11 @@ class LossSpike(Rule):
     FACTOR, FACTOR_OVER_MEDIAN, KEPT = 4, 10, 5
 
     def initial_state(self) -> dict[str, Any]:
-        return {"ratios": [], "norms": []}
+        return {"ratios": []}
 
     def observe(self, seen: Observation) -> None:
         self.state["steps"] = self.losses.count
-        norms, self.state["norms"] = self.state["norms"], _moved_on(self.state["norms"], seen)
-        if not self.losses.is_current or self.losses.count <= self.steps_needed:
+        if not (seen.has_ordinary_norm and self.losses.is_current) or self.losses.count <= self.steps_needed:
             return
         *before, loss = self.losses.latest
         if (
@@ -95,13 +95,7 @@ class LossSpike(Rule):
                 f"At {seen.when} the loss was {loss:.3g}, {loss / usual:.3g} times the median of the "
                 f"{len(before)} steps before, while the gradient norm was ordinary. Look at that batch."
             )
-            if seen.total_norm <= Spike.FACTOR * max(norms, default=0):
-                _keep_largest(self.state, loss / usual, ["note", "", seen.step, message], self.KEPT)
-
-
-def _moved_on(norms: list[float], seen: Observation) -> list[float]:
-    """Both rules go by this window, so that no norm is a spike to one and ordinary to the other."""
-    return [*norms[1 - Spike.WINDOW :], seen.total_norm]
+            _keep_largest(self.state, loss / usual, ["note", "", seen.step, message], self.KEPT)
 
 
 def _keep_largest(state: dict[str, Any], ratio: float, found: list[Any], most: int) -> None:
