@@ -16,6 +16,7 @@ from ..notices import warn
 from ..options import check_choice
 from ..tensors import noise, sharding
 from ..tensors.hooks import UncopiedHook, untraced
+from ..tensors.optimizer_hooks import held_by
 from ..tensors.scaling import is_still_scaled, loss_scale
 from .base import Callback, check_strategy, trained_model, trainer_ranks
 from .monitor import GradientMonitor
@@ -112,7 +113,7 @@ class GradientNoise(Callback):
         if not self._inventory.is_current(trainer.optimizers):
             self._select(trainer)
         std = self._std_now(trainer, is_scaled=is_still_scaled(trainer.scaler, [optimizer], usually=False))
-        stepping = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+        stepping = held_by(optimizer)
         for index, gradient in zip(self._indices, self._inventory.gradients(self._indices), strict=True):
             tensor = self._inventory.tensors[index]
             if gradient is not None and id(tensor) in stepping:

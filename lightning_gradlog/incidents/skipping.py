@@ -1,7 +1,7 @@
 """Keeping an optimizer from taking a step, which torch has no way to call off."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,8 @@ from ..model.inventory import Inventory
 from ..tensors import sharding
 from ..tensors.hooks import untraced
 from ..tensors.measure import measure_norms
-from ..tensors.sandbox import refill
+from ..tensors.optimizer_hooks import parameters_of
+from ..tensors.sandbox import refill, values_of
 
 
 class Skipper:
@@ -37,7 +38,7 @@ class Skipper:
         if optimizer not in self._waiting:
             return
         self._waiting.remove(optimizer)
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        parameters = parameters_of(optimizer)
         _clear_gradients(parameters, inventory)
         undo: list[Callable[[], object]] = []
         undo += [partial(refill, container, container.copy()) for container in _containers(optimizer)]
@@ -46,7 +47,7 @@ class Skipper:
             for each in parameters:
                 each.grad = None
         else:
-            held = (value for container in _containers(optimizer) for value in _values(container))
+            held = (value for container in _containers(optimizer) for value in values_of(container))
             undo += [_keep(value) for value in held if isinstance(value, Tensor)]
 
         def after_step(*_: Any) -> None:
@@ -93,12 +94,8 @@ def _containers(optimizer: Optimizer) -> Iterator[Any]:
         # torch keeps the hooks in OrderedDicts, and is going through them.
         if isinstance(value, dict | list) and id(value) not in seen and not isinstance(value, OrderedDict):
             seen.add(id(value))
-            todo += _values(value)
+            todo += values_of(value)
             yield value
-
-
-def _values(container: Any) -> Iterable[Any]:
-    return container.values() if isinstance(container, dict) else container
 
 
 def _keep(tensor: Tensor) -> Callable[[], object]:

@@ -1,10 +1,11 @@
-"""Catching the moment between any clipping and the optimizer's use of the gradients."""
+"""An optimizer's parameters, and the moment between any clipping and its use of their gradients."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -12,6 +13,15 @@ from .hooks import untraced
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Closure = Callable[[], Any]
+
+
+def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
+    return [tensor for each in optimizers for group in each.param_groups for tensor in group["params"]]
+
+
+def held_by(*optimizers: Optimizer) -> set[int]:
+    """The `id`s of their parameters."""
+    return set(map(id, parameters_of(*optimizers)))
 
 
 def call_before_use(

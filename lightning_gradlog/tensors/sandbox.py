@@ -2,8 +2,8 @@
 
 import random
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import is_
 from typing import Any, NamedTuple
@@ -40,26 +40,6 @@ class RandomState(NamedTuple):
             torch.get_device_module(self.device).set_rng_state(self.on_device, self.device)
 
 
-class _Weight(NamedTuple):
-    """A parameter as it was. A tensor of a special kind, such as a quantized one, has no `values`."""
-
-    parameter: nn.Parameter
-    data: Tensor
-    values: Tensor | None
-    requires_grad: bool
-
-    @classmethod
-    def of(cls, parameter: nn.Parameter) -> "_Weight":
-        data = parameter.data
-        is_plain = type(data) is Tensor and not data.is_inference()
-        return cls(parameter, data, data.to("cpu", copy=True) if is_plain else None, parameter.requires_grad)
-
-    def restore(self) -> None:
-        if self.values is not None:
-            self.parameter.data = self.data.copy_(self.values)
-        self.parameter.requires_grad = self.requires_grad
-
-
 @contextmanager
 def sandbox(
     model: nn.Module, device: torch.device, start: RandomState | None = None, *, weights: bool = False
@@ -73,27 +53,23 @@ def sandbox(
         start: The random state to run from, such as that of a step's first forward.
         weights: Also put back the weights and which of them are frozen, from a copy in the host's memory.
     """
-    containers = [(container, container.copy()) for container in _containers(model)]
-    tensors = [(tensor, tensor.clone()) for tensor in _writable_tensors(containers)]
-    held = (value for container, _ in containers for value in _values(container))
-    rewinds = list(filter(None, map(_rewind_of, held)))
-    kept = [_Weight.of(weight) for weight in model.parameters()] if weights else []
-    before = RandomState.now(device)
-    try:
+    containers = list(_containers(model))
+    held = {id(value): value for container in containers for value in values_of(container)}.values()
+    with ExitStack() as undo:  # It undoes the last first.
+        for tensor in filter(_is_writable, held):
+            undo.callback(_refill_tensor, tensor, tensor.clone())
+        for container in containers:
+            undo.callback(refill, container, container.copy())
+        for weight in model.parameters() if weights else ():
+            undo.callback(setattr, weight, "requires_grad", weight.requires_grad)
+            if type(weight.data) is Tensor and not weight.is_inference():  # And not a quantized one.
+                undo.callback(_refill_weight, weight, weight.data, weight.data.to("cpu", copy=True))
+        for rewind in filter(None, map(_rewind_of, held)):
+            undo.callback(rewind)
+        undo.callback(RandomState.now(device).restore)
         if start:
             start.restore()
         yield
-    finally:
-        before.restore()
-        for rewind in rewinds:
-            rewind()
-        for weight in kept:
-            weight.restore()
-        for container, contents in containers:
-            refill(container, contents)
-        for tensor, values in tensors:
-            if tensor.shape == values.shape:
-                tensor.data.copy_(values)  # By `.data`, a graph that has saved it does not notice.
 
 
 def _containers(model: nn.Module) -> Iterator[Any]:
@@ -127,19 +103,23 @@ def _rewind_of(value: object) -> Callable[[], object] | None:
     return None
 
 
-def _writable_tensors(containers: list[tuple[Any, Any]]) -> list[Tensor]:
-    found = {}
-    for container, _ in containers:
-        for value in _values(container):
-            is_plain = type(value) is Tensor and value.layout is torch.strided and not value.is_nested
-            # An expanded tensor takes no writes, and nor does one that was made in inference mode.
-            if is_plain and not (value.requires_grad or value.is_inference() or 0 in value.stride()):
-                found[id(value)] = value
-    return list(found.values())
+def _is_writable(value: Any) -> bool:
+    """An expanded tensor takes no writes, and nor does one that was made in inference mode."""
+    is_plain = type(value) is Tensor and value.layout is torch.strided and not value.is_nested
+    return is_plain and not (value.requires_grad or value.is_inference() or 0 in value.stride())
+
+
+def _refill_tensor(tensor: Tensor, values: Tensor) -> None:
+    if tensor.shape == values.shape:
+        tensor.data.copy_(values)  # By `.data`, a graph that has saved it does not notice.
+
+
+def _refill_weight(weight: nn.Parameter, data: Tensor, values: Tensor) -> None:
+    weight.data = data.copy_(values)
 
 
 def refill(container: Any, contents: Any) -> None:
-    if len(container) == len(contents) and all(map(is_, _values(container), _values(contents))):
+    if len(container) == len(contents) and all(map(is_, values_of(container), values_of(contents))):
         return
     if not isinstance(container, dict):
         container.clear()
@@ -150,5 +130,5 @@ def refill(container: Any, contents: Any) -> None:
     container.update(contents)
 
 
-def _values(container: Any) -> Any:
+def values_of(container: Any) -> Iterable[Any]:
     return container.values() if isinstance(container, dict) else container
