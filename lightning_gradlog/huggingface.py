@@ -131,7 +131,7 @@ class GradientCallback(FrontEnd, TrainerCallback):  # type: ignore[misc]
             Wrapper(self._trainer, "training_step", self._around_training_step),
             Wrapper(self._trainer.accelerator, "backward", self._around_trainers_backward),
             on_backward(self._before_backward, self._after_backward),
-            *call_before_use(session.loop.optimizers(), self._before_apply),
+            *call_before_use(session.loop.optimizers(), partial(self._tell, Session.before_apply)),
             TerminationHandler(),
         ]
         if self._options.capture:
@@ -185,7 +185,8 @@ class GradientCallback(FrontEnd, TrainerCallback):  # type: ignore[misc]
                 self._batch_idx = round(epoch % 1 * len(loader))
 
     def _around_training_step(self, step: Callable[..., Any], model: Any, inputs: Any, *more: Any) -> Any:
-        self._start_batch()
+        step_number = self._trainer.state.global_step + 1
+        self._tell(Session.start_batch, step_number, Batches(self._epoch, self._batch_idx))
         self._batch, self._is_in_step = inputs, True
         try:
             return step(model, inputs, *more)
@@ -198,14 +199,10 @@ class GradientCallback(FrontEnd, TrainerCallback):  # type: ignore[misc]
     ) -> Any:
         if not self._is_in_step:
             return compute(model, inputs, *args, **more)
-        self._start_call(inputs, lambda batch: compute(model, batch, *args, **more))
+        self._tell(Session.start_call, inputs, lambda batch: compute(model, batch, *args, **more))
         loss = compute(model, inputs, *args, **more)
-        self._end_call(loss)
+        self._tell(Session.end_call, loss)
         return loss
-
-    @with_session
-    def _start_batch(self, session: Session) -> None:
-        session.start_batch(self._trainer.state.global_step + 1, Batches(self._epoch, self._batch_idx))
 
     def _around_trainers_backward(self, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Any other may not be for the model, as in a loss that caches its embeddings' gradients."""
@@ -228,20 +225,15 @@ class GradientCallback(FrontEnd, TrainerCallback):  # type: ignore[misc]
 
     def _around_engines_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._engine.is_gradient_accumulation_boundary():
-            self._before_step()
+            self._tell(Session.before_step, 0, self._epoch)
         return step(*args, **kwargs)
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         if self._session and not self._engine:
-            self._before_step()
+            self._tell(Session.before_step, 0, self._epoch)
 
-    @with_session
-    def _before_step(self, session: Session) -> None:
-        session.before_step(0, self._epoch)
-
-    @with_session
-    def on_substep_end(self, session: Session, *_: Any, **__: Any) -> None:
-        session.end_batch()
+    def on_substep_end(self, *_: Any, **__: Any) -> None:
+        self._tell(Session.end_batch)
 
     @with_session
     def on_step_end(self, session: Session, *_: Any, **__: Any) -> None:

@@ -18,6 +18,7 @@ from .model.patterns import Patterns
 from .model.splits import Splits
 from .notices import say, warn
 from .options import Options, Stats
+from .plain.finding import OwnOptimizers
 from .plain.loop_hooks import LoopHooks
 from .recording import frontend
 from .recording.frontend import Handle, with_session
@@ -93,7 +94,7 @@ class GradientRecorder(LoopHooks):
         if scaler is not None and not (hasattr(scaler, "scale") and hasattr(scaler, "is_enabled")):
             raise TypeError(f"`scaler` must be a torch.amp.GradScaler, not {type(scaler).__name__}.")
         self._options = options = Options.checked(locals())
-        self._optimizers = list(map(unwrapped, as_optimizers(optimizer)))
+        self._optimizers = OwnOptimizers(model, list(map(unwrapped, as_optimizers(optimizer))))
         self._reserved = options.extra_scalars
         self._state, self._loaded = {}, {}
 
@@ -112,7 +113,7 @@ class GradientRecorder(LoopHooks):
             )
         self._loop = Loop(
             model,
-            lambda: self._optimizers,
+            lambda: self._optimizers.known,
             ranks,
             options.sampling_interval(),
             device=lambda: next(model.parameters(), torch.empty(0)).device,
@@ -125,7 +126,7 @@ class GradientRecorder(LoopHooks):
             averages_scalars=True,
             has_whole_model=False,
             batch=lambda: self._batch,
-            schedulers=self._find_schedulers,
+            schedulers=self._optimizers.schedulers,
         )
         self._start({})
 
@@ -153,7 +154,7 @@ class GradientRecorder(LoopHooks):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue the log that this state belongs to, from its step. Call it before the first step."""
-        if self._session is None or self._session.is_open:
+        if self._session is None or self._session.logbook.is_open:
             raise RuntimeError("Load a recorder's state before its first step, and before it is closed.")
         if state_dict and "schedule" not in state_dict:
             raise ValueError("This is not a recorder's state. Pass what recorder.state_dict() has returned.")
@@ -171,7 +172,7 @@ class GradientRecorder(LoopHooks):
 
     def close(self) -> None:
         """Write all files and take all hooks off. Leaving the `with` block does this."""
-        self._after_step()
+        self._tell(Session.after_step)
         self._say_if_unused()
         self._is_closed = True
         self._finish()
@@ -214,8 +215,8 @@ class GradientRecorder(LoopHooks):
                 "GradientRecorder does not support DDP's join(): a rank that has run out of data would miss "
                 "its collectives. Give all ranks the same number of steps, as DistributedSampler does."
             )
-        if session and not session.is_open:
-            self._loop.hyperparameters = of_optimizers(self._optimizers)
+        if session and not session.logbook.is_open:
+            self._loop.hyperparameters = of_optimizers(self._optimizers.known)
             session.open()
             self._note_writer(session)
 
@@ -243,19 +244,15 @@ class GradientRecorder(LoopHooks):
         session.log_step(loss, batches)
         session.log(numbers)
 
-    @with_session
-    def _after_step(self, session: Session) -> None:
-        session.after_step()
-
     def _say_if_unused(self) -> None:
-        if self._session and not self._session.is_open and self._loop.ranks.rank == 0:
+        if self._session and not self._session.logbook.is_open and self._loop.ranks.rank == 0:
             say("gradlog: nothing was logged, as no torch optimizer has taken a step on this model.")
 
     def _end_at_exit(self) -> None:
         """A recorder need not be closed: the script has failed only if an exception has ended it."""
         failed = hasattr(sys, "last_value") or TerminationHandler.has_happened
         if self._loop.ranks.size == 1 and not failed:
-            self._after_step()
+            self._tell(Session.after_step)
         self._end(failed=failed)
 
 

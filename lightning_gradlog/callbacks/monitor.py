@@ -247,6 +247,8 @@ class GradientMonitor(StepHooks):
             super()._end(failed=failed, stopped_by=stopped_by)
         finally:
             self._tell_parent_process()
-        is_explained = any(finding.rule == "unobserved" for finding in session.findings())
+        diagnosis = session.logbook.judge.diagnosis
+        findings = diagnosis.findings() + diagnosis.findings(ignored=True)
+        is_explained = any(finding.rule == "unobserved" for finding in findings)
         if not (failed or is_explained) and self._counter.had_backward and self._counter.step == 0:
             self._counter.warn_once(NO_STEP)

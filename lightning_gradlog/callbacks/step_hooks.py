@@ -1,6 +1,7 @@
 """The monitor's hooks within and between steps: which hook is which event."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -28,7 +29,7 @@ class StepHooks(FrontEnd, Callback):
 
     def _hook(self, session: Session) -> list[Handle]:
         handles: list[Handle] = [
-            *call_before_use(session.loop.optimizers(), self._before_apply),
+            *call_before_use(session.loop.optimizers(), partial(self._tell, Session.before_apply)),
             on_backward(self._before_any_backward, self._after_any_backward),
         ]
         if session.options.capture:
@@ -58,9 +59,9 @@ class StepHooks(FrontEnd, Callback):
             with without_logging(counter.trainer):
                 return step(batch, *args[1:], **kwargs)
 
-        self._start_call(args[0], rerun if counter.is_automatic else None)
+        self._tell(Session.start_call, args[0], rerun if counter.is_automatic else None)
         result = step(*args, **kwargs)
-        self._end_call(result)
+        self._tell(Session.end_call, result)
         return result
 
     @with_session

@@ -105,9 +105,8 @@ class BadSteps:
         return self._capture.take(step, calls, self._buffers)
 
     def end_step(self) -> None:
-        if self._capture:
-            self._calls = []
-            Loaders.forget_items()
+        self._calls = []
+        Loaders.forget_items()
 
     def state(self) -> dict[str, Any]:
         return {"incidents": self._capture.state()} if self._capture else {}

@@ -15,7 +15,7 @@ from ..recorder import GradientRecorder
 from ..recording import frontend
 from ..recording.frontend import Handle
 from ..tensors import hooks
-from ..tensors.optimizer_hooks import Arguments
+from ..tensors.optimizer_hooks import Arguments, parameters_of
 from ..tensors.ranks import Ranks
 from ..tensors.wrapping import on_backward
 from .imports import given_options
@@ -54,10 +54,10 @@ class PlainLoops:
         register_optimizer_step_post_hook(hooks.untraced(self._after_step))
 
     def add(self, optimizer: Optimizer) -> None:
-        if not any(isinstance(tensor, nn.Parameter) for tensor in finding.tensors_of(optimizer)):
+        if not any(isinstance(tensor, nn.Parameter) for tensor in parameters_of(optimizer)):
             return
         self._optimizers.add(optimizer)
-        if any(recorder._is_ours(optimizer) for recorder in self._recorders):
+        if any(recorder._optimizers.include(optimizer) for recorder in self._recorders):
             return
         self._waiting[optimizer] = {}
         for recorder in list(self._recorders):
@@ -69,14 +69,16 @@ class PlainLoops:
         if self._is_left_to_others():
             return
         for optimizer in self._waiting:
-            self._marks[optimizer] = _gradient_marks(optimizer)
+            self._marks[optimizer] = hooks.gradient_marks(parameters_of(optimizer))
         for recorder in self._recorders:
             recorder._before_backward(loss)
 
     def _after_backward(self, loss: Tensor) -> None:
         while self._marks:
             optimizer, marks = self._marks.popitem()
-            recorder = self._start(optimizer) if marks != _gradient_marks(optimizer) else None
+            if marks == hooks.gradient_marks(parameters_of(optimizer)):
+                continue
+            recorder = self._start(optimizer)
             if recorder:
                 recorder._find_scaler(loss)
         for recorder in self._recorders:
@@ -129,7 +131,7 @@ class PlainLoops:
             return None
         if state:
             recorder.load_state_dict(state["recorder"])
-        for other in filter(recorder._is_ours, list(self._waiting)):
+        for other in filter(recorder._optimizers.include, list(self._waiting)):
             del self._waiting[other]
         self._recorders.append(recorder)
         return recorder
@@ -137,13 +139,8 @@ class PlainLoops:
     def _close(self, recorder: _Recorder) -> None:
         self._recorders.remove(recorder)
         recorder.close()
-        for optimizer in filter(recorder._is_ours, self._optimizers):
+        for optimizer in filter(recorder._optimizers.include, self._optimizers):
             self._waiting[optimizer] = {"name": recorder._options.name, "recorder": recorder.state_dict()}
-
-
-def _gradient_marks(optimizer: Optimizer) -> list[object]:
-    gradients = (tensor.grad for tensor in finding.tensors_of(optimizer))
-    return [(id(gradient), hooks.version(gradient)) for gradient in gradients if gradient is not None]
 
 
 def _is_on_all_ranks(optimizer: Optimizer) -> bool:

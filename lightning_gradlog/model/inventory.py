@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from ..schema import Floats
 from ..storage.parameters import Descriptions, ParameterRecords
-from ..tensors import hooks, sharding, zero
+from ..tensors import sharding, zero
 from ..tensors.measure import measure, measure_norms
 from ..tensors.measurement import Measurement
 from ..tensors.pending import fetch
@@ -136,11 +136,6 @@ class Inventory:
         if self.is_flattened or measure_norms(gradients[-1:]).squares().any():  # One mostly settles it.
             return False
         return not measure_norms(gradients).squares().any()
-
-    def gradient_marks(self) -> list[object]:
-        """Something to compare: it changes when a backward adds to any gradient."""
-        gradients = (tensor.grad for tensor in self.tensors)
-        return [(id(each), hooks.version(sharding.own_part(each))) for each in gradients if each is not None]
 
     def weights(self, indices: Iterable[int]) -> list[Tensor | None]:
         """None for one that is quantized, or lazy and not yet made."""

@@ -2,42 +2,64 @@
 
 import gc
 import traceback
-from collections.abc import Set
+from collections.abc import Sequence
 from typing import TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ..tensors import sharding
+from ..tensors.optimizer_hooks import held_by
 
 T = TypeVar("T")
 
 
-def instances_of(kind: type[T]) -> list[T]:
+def _instances_of(kind: type[T]) -> list[T]:
     """All that are alive. This takes a tenth of a second or so."""
     # `isinstance` would ask each object for its class, and some lazy ones answer with an import.
     return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
-def tensors_of(optimizer: Optimizer) -> list[Tensor]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"]]
+class OwnOptimizers:
+    """The optimizers of one model: those that the user has given, or else those that are seen to step it.
 
+    Attributes:
+        known: The given ones, or those that have been adopted so far.
+    """
 
-def held_by(*optimizers: Optimizer) -> set[int]:
-    """The `id`s of their parameters."""
-    return {id(tensor) for optimizer in optimizers for tensor in tensors_of(optimizer)}
+    def __init__(self, model: nn.Module, given: Sequence[Optimizer]) -> None:
+        self.known = list(given)
+        self.are_given = bool(given)
+        self._parameters = held_by(*given) or set(map(id, model.parameters()))
+        self._schedulers: list[LRScheduler] | None = None
 
+    def include(self, optimizer: Optimizer) -> bool:
+        return optimizer in self.known or not self._parameters.isdisjoint(held_by(optimizer))
 
-def optimizers_for(unheld: Set[int], held: Set[int]) -> list[Optimizer]:
-    """Those that have some of the `unheld` parameters and none of the `held`, as a stale one would."""
-    found, taken = [], set(held)
-    for optimizer in instances_of(Optimizer) if unheld else ():
-        is_a_wrapper = "param_groups" not in vars(optimizer) or "optimizer" in vars(optimizer)
-        own = set() if is_a_wrapper else held_by(optimizer)
-        if own.isdisjoint(taken) and not own.isdisjoint(unheld):
-            found.append(optimizer)
-            taken |= own
-    return found
+    def adopt(self, optimizer: Optimizer) -> None:
+        """If the first holds only some parameters, the others are looked for, so that none seems left out."""
+        if optimizer in self.known:
+            return
+        self.known.append(optimizer)
+        taken = held_by(optimizer)
+        if len(self.known) > 1 or self._parameters <= taken:
+            return
+        for other in _instances_of(Optimizer):
+            if "param_groups" not in vars(other) or "optimizer" in vars(other):  # It wraps another.
+                continue
+            held = held_by(other)
+            is_stale = not held.isdisjoint(taken)
+            if not (is_stale or held.isdisjoint(self._parameters)):
+                self.known.append(other)
+                taken |= held
+
+    def schedulers(self) -> list[LRScheduler]:
+        """The search is slow, so it is made once, and only if a scheduler has left its mark."""
+        groups = [group for optimizer in self.known for group in optimizer.param_groups]
+        if self._schedulers is None and any("initial_lr" in group for group in groups):
+            self._schedulers = _instances_of(LRScheduler)
+        return self._schedulers or []
 
 
 class _Several(nn.ModuleDict):
@@ -46,7 +68,7 @@ class _Several(nn.ModuleDict):
 
 def model_holding(optimizer: Optimizer) -> nn.Module | None:
     """The fewest outermost modules with its parameters. Several go by the names of their variables."""
-    modules = [each for each in instances_of(nn.Module) if "_modules" in vars(each)]
+    modules = [each for each in _instances_of(nn.Module) if "_modules" in vars(each)]
     modules = [each for each in modules if not isinstance(each, _Several)]
     inner = {id(child) for module in modules for child in module.children()}
     left, chosen = held_by(optimizer), []

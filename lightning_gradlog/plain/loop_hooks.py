@@ -1,6 +1,6 @@
 """The recorder's hooks in torch: which call is which event."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..notices import NonFiniteError, warn
@@ -19,7 +18,8 @@ from ..step.loop import Loop
 from ..tensors import hooks
 from ..tensors.optimizer_hooks import Arguments, Closure, around_closure, unwrapped
 from ..tensors.wrapping import Wrapper, on_backward
-from . import finding, scalers
+from . import scalers
+from .finding import OwnOptimizers
 
 _UNTOLD_STEP = (
     "An optimizer has taken a step without a call of recorder.step(), and the log lacks such steps. Call it "
@@ -36,24 +36,25 @@ class LoopHooks(FrontEnd):
 
     Gradients are read after each backward, before anything can clip them, and a step is recorded when an
     optimizer takes it. Once the loop has called `step`, those calls decide both.
+
+    Attributes:
+        _has_new_gradients: A backward of this model has run since the last step.
+        _stepping: The optimizers whose step is under way. A wrapper comes before the optimizer within it.
+        _stepped: Those that have begun a step since the latest backward.
+        _stepped_since_told: Those that have since the loop last called `step`.
     """
 
     _loop: Loop
-    _optimizers: list[Optimizer]
+    _optimizers: OwnOptimizers
+    _batch: object = None
+    _is_in_backward = _is_evaluating_again = _has_new_gradients = _has_missed_a_step = False
 
     def _hook(self, session: Session) -> list[Handle]:
         model = self._loop.model
         self._keeps_scaler = self._loop.scaler is not None
-        self._has_given_optimizers = bool(self._optimizers)
-        self._parameters = finding.held_by(*self._optimizers) or {id(each) for each in model.parameters()}
-        self._batch: object = None
-        self._schedulers: list[LRScheduler] | None = None
-        self._is_in_backward = self._has_new_gradients = False
-        self._stepping: list[Optimizer] = []  # A wrapper comes before the optimizer within it.
-        self._stepped: list[Optimizer] = []  # Since the latest backward.
-        self._is_evaluating_again = False
+        self._stepping: list[Optimizer] = []
+        self._stepped: list[Optimizer] = []
         self._stepped_since_told: list[Optimizer] = []
-        self._has_missed_a_step = False
         handles: list[Handle] = [
             *self._hook_steps(),
             *scalers.wrap_scalers("scale", scalers.mark_scaled),
@@ -96,11 +97,11 @@ class LoopHooks(FrontEnd):
             return model(*batch[:count], **batch[count] if has_names else {})
 
         if self._may_be_training(model):
-            self._start_call(_as_batch(args, kwargs), rerun)
+            self._tell(Session.start_call, _as_batch(args, kwargs), rerun)
 
     def _after_model(self, model: nn.Module, _: Any, result: Any) -> None:
         if self._may_be_training(model):
-            self._end_call(result)
+            self._tell(Session.end_call, result)
 
     def _may_be_training(self, model: nn.Module) -> bool:
         is_step_under_way = self._is_in_backward or self._is_evaluating_again
@@ -139,20 +140,15 @@ class LoopHooks(FrontEnd):
 
     def _around_unscaling(self, unscale: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
         optimizer = unwrapped(args[0] if args else kwargs["optimizer"])
-        if scaler.is_enabled() and self._is_ours(optimizer) and not self._stepping:
+        if scaler.is_enabled() and self._optimizers.include(optimizer) and not self._stepping:
             self._confirm_scaler(scaler)
-            self._before_change()
+            self._tell(Session.before_clipping)
         return unscale(scaler, *args, **kwargs)
 
     def _around_clipping(self, group: Callable[..., Any], lists: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._stepping:
-            self._before_change(lists[0])
+            self._tell(Session.before_clipping, None if self._has_new_gradients else lists[0])
         return group(lists, *args, **kwargs)
-
-    @with_session
-    def _before_change(self, session: Session, gradients: Sequence[Tensor] | None = None) -> None:
-        if self._has_new_gradients or gradients is None or session.has_any_of(gradients):
-            session.before_clipping()
 
     @with_session
     def _confirm_scaler(self, session: Session, scaler: Any) -> None:
@@ -169,7 +165,7 @@ class LoopHooks(FrontEnd):
     def _around_scalers_step(self, step: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
         """After an overflow, the scaler does not call the optimizer."""
         optimizer = unwrapped(args[0] if args else kwargs["optimizer"])
-        if not (scaler.is_enabled() and self._is_ours(optimizer)):
+        if not (scaler.is_enabled() and self._optimizers.include(optimizer)):
             return step(scaler, *args, **kwargs)
         self._confirm_scaler(scaler)
         self._begin_step(optimizer)
@@ -181,11 +177,11 @@ class LoopHooks(FrontEnd):
     def _before_optimizer(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments | None:
-        if self._is_in_backward or not self._is_ours(optimizer):
+        if self._is_in_backward or not self._optimizers.include(optimizer):
             return None
         if self._stepping and not self._has_new_gradients:
             self._stepping.append(optimizer)
-            self._before_apply(optimizer)
+            self._tell(Session.before_apply, optimizer)
             return None
         has_gradients, self._stepping = self._has_new_gradients, []
         arguments = around_closure(args, kwargs, partial(self._evaluate, optimizer))
@@ -207,7 +203,7 @@ class LoopHooks(FrontEnd):
     def _use_gradients(self, optimizer: Optimizer) -> None:
         self._begin_step(optimizer)
         self._stepping = [optimizer]
-        self._before_apply(optimizer)
+        self._tell(Session.before_apply, optimizer)
 
     def _after_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         if self._stepping and self._stepping[-1] is optimizer:
@@ -216,17 +212,24 @@ class LoopHooks(FrontEnd):
                 self._end_step()
 
     def _begin_step(self, optimizer: Optimizer) -> None:
-        joins_step = self._loop.steps_as_one and 0 < len(self._stepped) < len(self._optimizers)
+        joins_step = self._loop.steps_as_one and 0 < len(self._stepped) < len(self._optimizers.known)
         self._stepped = [*self._stepped, optimizer] if joins_step else [optimizer]
         if self._session and not (self._loop.says_when_to_read or joins_step):
-            self._adopt(optimizer)
-            self._record(0 if self._loop.steps_as_one else self._optimizers.index(optimizer), epoch=0)
+            self._record(self._turn_of(optimizer), epoch=0)
         if self._session and self._loop.says_when_to_read and not self._has_missed_a_step:
             self._has_missed_a_step = self._has_new_gradients and optimizer in self._stepped_since_told
             self._stepped_since_told.append(optimizer)
             if self._has_missed_a_step:
                 warn(_UNTOLD_STEP)
         self._has_new_gradients = False
+
+    def _turn_of(self, optimizer: Optimizer) -> int:
+        """Given optimizers take each step together, and those that are found take turns."""
+        if self._optimizers.are_given:
+            return 0
+        self._optimizers.adopt(optimizer)
+        self._loop.steps_as_one = False
+        return self._optimizers.known.index(optimizer)
 
     def _record(self, optimizer: int, epoch: int) -> None:
         self._has_new_gradients, self._stepped_since_told = False, []
@@ -250,8 +253,8 @@ class LoopHooks(FrontEnd):
 
     @with_session
     def _end_step(self, session: Session) -> None:
-        is_waiting_for_others = self._loop.steps_as_one and len(self._stepped) < len(self._optimizers)
-        if self._optimizers and not is_waiting_for_others:
+        is_waiting_for_others = self._loop.steps_as_one and len(self._stepped) < len(self._optimizers.known)
+        if self._optimizers.known and not is_waiting_for_others:
             session.after_step()
             if not self._loop.says_when_to_read:
                 self._next_batch()
@@ -260,26 +263,6 @@ class LoopHooks(FrontEnd):
     def _next_batch(self, session: Session) -> None:
         session.end_batch()
         session.start_batch()
-
-    def _is_ours(self, optimizer: Optimizer) -> bool:
-        return optimizer in self._optimizers or not self._parameters.isdisjoint(finding.held_by(optimizer))
-
-    def _adopt(self, optimizer: Optimizer) -> None:
-        """If the first holds only some parameters, the others are looked for, so that none seems left out."""
-        if self._has_given_optimizers or optimizer in self._optimizers:
-            return
-        self._optimizers.append(optimizer)
-        self._loop.steps_as_one = False
-        if len(self._optimizers) == 1:
-            held = finding.held_by(optimizer)
-            self._optimizers += finding.optimizers_for(self._parameters - held, held)
-
-    def _find_schedulers(self) -> list[LRScheduler]:
-        """The search is slow, so it is made once, and only if a scheduler has left its mark."""
-        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
-        if self._schedulers is None and any("initial_lr" in group for group in groups):
-            self._schedulers = finding.instances_of(LRScheduler)
-        return self._schedulers or []
 
 
 def _as_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import TracebackType
 
 import numpy as np
 import torch.distributed as dist
@@ -18,7 +19,8 @@ class RanksHaveStopped(Exception):
 class Faults:
     """A rank with a fault measures no more, and tells the others before their next collective.
 
-    A sharded model has collectives in every step, and there a fault ends the job.
+    A sharded model has collectives in every step, and there a fault ends the job. In a `with` block of
+    this, an error goes to `contain`.
 
     Attributes:
         cause: This rank's own fault.
@@ -28,6 +30,15 @@ class Faults:
         self._ranks, self._measurer = ranks, measurer
         self._is_among_collectives = False
         self.cause: str | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self.contain(error)
+        return True
 
     def contain(self, error: Exception) -> None:
         """Keep the error for the next agreement, or raise it if there can be none."""

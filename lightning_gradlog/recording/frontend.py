@@ -9,7 +9,6 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 from weakref import WeakSet
 
 import pandas as pd
-from torch.optim import Optimizer
 
 from ..incidents.loaders import Loaders
 from ..notices import NonFiniteError, warn
@@ -66,7 +65,7 @@ def with_session(method: Callable[Concatenate[D, Session, P], None]) -> Callable
         except RanksHaveStopped as stop:
             self._give_up(session, str(stop))
         except Exception as error:
-            if session.ranks.size == 1:
+            if session.loop.ranks.size == 1:
                 self._give_up(session, repr(error))
             else:
                 session.faults.contain(error)
@@ -99,10 +98,10 @@ class FrontEnd:
     def run(self) -> Run:
         """The log so far, flushed or not. It is read anew each time, and is empty on all ranks but 0."""
         if not self._depth and get_ident() == self._training_thread:
-            self._catch_up()
+            self._tell(Session.catch_up)
         try:
             self._depth += 1  # A flush from a signal handler would show the waiting rows twice.
-            return run_of(self._session.contents() if self._session else self._writer.contents())
+            return run_of(self._session.logbook.contents() if self._session else self._writer.contents())
         finally:
             self._depth -= 1
 
@@ -116,7 +115,7 @@ class FrontEnd:
         if self._depth:
             self._owes_flush = True
         elif self._session:
-            self._flush()
+            self._tell(Session.flush, workbook=True)
         else:
             self._write_last_workbook()
 
@@ -137,16 +136,9 @@ class FrontEnd:
         self._loaded = state_dict
 
     @with_session
-    def _before_apply(self, session: Session, optimizer: Optimizer) -> None:
-        session.before_apply(optimizer)
-
-    @with_session
-    def _start_call(self, session: Session, batch: Any, rerun: Callable[[Any], Any] | None) -> None:
-        session.start_call(batch, rerun)
-
-    @with_session
-    def _end_call(self, session: Session, result: Any) -> None:
-        session.end_call(result)
+    def _tell(self, session: Session, event: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Call this method of the session."""
+        event(session, *args, **kwargs)
 
     # A session's life
 
@@ -166,18 +158,10 @@ class FrontEnd:
         raise NotImplementedError
 
     def _note_writer(self, session: Session) -> None:
-        self._writer = session.writer
-        if session.writer.location:
+        self._writer = session.logbook.writer
+        if self._writer.location:
             for tell in on_new_log:
-                tell(session.writer.location.path(ROWS.suffix))
-
-    @with_session
-    def _catch_up(self, session: Session) -> None:
-        session.catch_up()
-
-    @with_session
-    def _flush(self, session: Session) -> None:
-        session.flush(workbook=True)
+                tell(self._writer.location.path(ROWS.suffix))
 
     @with_session
     def _flush_for_checkpoint(self, session: Session) -> None:
@@ -209,7 +193,7 @@ class FrontEnd:
 
     def _give_up(self, session: Session, cause: str) -> None:
         self._abandon(cause)
-        if session.ranks.rank == 0:
+        if session.loop.ranks.rank == 0:
             more = " Bad steps are no longer skipped." if session.options.skips else ""
             warn(f"Gradient logging has stopped, and training goes on without it.{more} The cause: {cause}")
 
@@ -234,7 +218,7 @@ class FrontEnd:
             session.close(failed=failed, stopped_by=stopped_by)
         finally:
             self._note_writer(session)
-            self._close_listener = session.close_listener
+            self._close_listener = session.logbook.close_listener
             self._cancel_finalizer()
             self._keep_state(session)
 

@@ -3,19 +3,25 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from ..diagnosis.diagnosis import Diagnosis
 from ..diagnosis.evidence import EmptyStep
+from ..diagnosis.old_checkpoints import diagnosis_state_in
+from ..diagnosis.rule import Sight
 from ..schema import Finding
 from ..step.loop import Loop
 from ..step.step import Step
 from .step_table import StepTable
+from .writer import Start
 
 # Code that runs between two steps finds the processor's caches emptied, and takes three times as long.
 # So quiet steps wait, up to these limits, and are judged together.
 _MOST_WAITING, _LONGEST_WAIT_SECONDS = 50, 0.25
+# After a failure, the device may have failed too, or wait for a rank that has left.
+_PATIENCE_SECONDS = 5
 
 
 class Judge:
@@ -23,18 +29,18 @@ class Judge:
 
     Args:
         write: Takes a step's rows.
-        state: That of the session which this one continues.
 
     Attributes:
         trouble: A description of the last step, if its gradients were not finite.
     """
 
     def __init__(
-        self, loop: Loop, diagnosis: Diagnosis, write: Callable[[Step], None], state: Mapping[str, Any]
+        self, loop: Loop, sight: Sight, ignore: Sequence[str], start: Start, write: Callable[[Step], None]
     ) -> None:
-        self._loop, self._diagnosis, self._write = loop, diagnosis, write
-        as_of_release_0_2 = state.get("signals", {}).get("Steps", [])
-        tallies = state.get("tallies") or as_of_release_0_2
+        self._loop, self._write = loop, write
+        self.diagnosis = Diagnosis(sight, diagnosis_state_in(start.state), start.step, ignore)
+        as_of_release_0_2 = start.state.get("signals", {}).get("Steps", [])
+        tallies = start.state.get("tallies") or as_of_release_0_2
         self.step_table = StepTable(loop.max_norm if loop.clips_as_told else None, tallies)
         self.trouble: str | None = None
         self._news: list[Finding] = []
@@ -60,24 +66,26 @@ class Judge:
         if queue:
             self._set_deadline(queue[0])
 
-    def drop_what_does_not_arrive(self, seconds: float) -> None:
-        """After a failure, the device may have failed too, or wait for a rank that has left."""
-        self.drain(may_wait=False)
-        if self._queue:
-            newest = self._queue.pop()
-            if newest.arrives_within(seconds):
-                self._queue.append(newest)
+    def finish(self, *, failed: bool) -> None:
+        """Judge the rest. After a failure, a second one must not keep the findings so far from the log."""
+        with suppress(Exception) if failed else nullcontext():
+            self.drain(may_wait=False)
+            if failed and self._queue:
+                newest = self._queue.pop()
+                if newest.arrives_within(_PATIENCE_SECONDS):
+                    self._queue.append(newest)
+            self.drain(may_wait=True)
 
     def take_news(self, *, finished: bool = False) -> list[Finding]:
         """The warnings and errors that have not been taken before, each as it was when it came up."""
-        news, self._news = self._news + self._diagnosis.news(finished=finished), []
+        news, self._news = self._news + self.diagnosis.news(finished=finished), []
         return news
 
     def state(self) -> dict[str, Any]:
         """A signal handler may ask while steps wait. Their rows then go into the checkpoint."""
         table = self.step_table.copy()
         waiting = [[step.number, step.epoch, *table.add(step).values[0]] for step in list(self._queue)]
-        return {"diagnosis": self._diagnosis.state(), "tallies": table.state(), "waiting_steps": waiting}
+        return {"diagnosis": self.diagnosis.state(), "tallies": table.state(), "waiting_steps": waiting}
 
     def _set_deadline(self, step: Step) -> None:
         may_wait = step.is_quiet and not step.evidence.alarm.is_nonfinite
@@ -94,7 +102,7 @@ class Judge:
         if not step.is_empty:
             if not step.had_backward and step.gradients.applied.any():
                 self._loop.on_step_without_backward()
-            self.trouble = self._diagnosis.observe(step.optimizer, step.gradients)
+            self.trouble = self.diagnosis.observe(step.optimizer, step.gradients)
         elif not self._loop.is_manual:
-            self._diagnosis.observe_event(step.optimizer, EmptyStep(step.number))
-        self._news += self._diagnosis.news()
+            self.diagnosis.observe_event(step.optimizer, EmptyStep(step.number))
+        self._news += self.diagnosis.news()

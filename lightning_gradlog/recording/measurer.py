@@ -1,6 +1,6 @@
 """The half of a run that touches the live model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from ..step.signal import Signal, Subscribers
 from ..step.step import Step
 from ..step.window import Window
 from ..tensors import devices
+from ..tensors.hooks import gradient_marks
 from ..tensors.scaling import is_still_scaled
 from .schedule import Schedule
 
@@ -95,7 +96,7 @@ class Measurer:
 
     def before_backward(self, loss: Tensor, *, is_announced: bool) -> None:
         """A backward that the loop has not announced may be for another model."""
-        self._marks = None if is_announced else self.selection.inventory.gradient_marks()
+        self._marks = None if is_announced else gradient_marks(self.selection.inventory.tensors)
         if self._loop.is_manual and self._were_gradients_dropped():
             self.window.forget_losses()
         self._in_this_batch.tell(Signal.before_backward, loss)
@@ -106,7 +107,7 @@ class Measurer:
         """Returns whether it was a backward of this model."""
         self._in_this_batch.tell(Signal.after_backward)
         if self._loop.is_manual or self._marks is not None:
-            marks = self.selection.inventory.gradient_marks()
+            marks = gradient_marks(self.selection.inventory.tensors)
             if marks == self._marks:
                 return False
             self._marks_after_backward = marks
@@ -121,8 +122,11 @@ class Measurer:
             self._read_gradients(is_scaled=True)
         return True
 
-    def before_clipping(self) -> None:
-        """Or before unscaling, which comes first."""
+    def before_clipping(self, gradients: Sequence[Tensor] | None) -> None:
+        if gradients is not None:
+            own = {id(tensor.grad) for tensor in self.selection.inventory.tensors}
+            if own.isdisjoint(map(id, gradients)):
+                return
         reading, optimizers = self._reading, range(len(self.selection.by_optimizer))
         is_current = reading is not None and any(map(reading.serves, optimizers))
         if self._needs_gradients and not is_current and not self.window.is_read_for_good:
@@ -160,7 +164,8 @@ class Measurer:
         if not self._is_stopped and (self._options.guard or self.schedule.is_due(optimizer)):
             step = self._new_step(optimizer, epoch)
             self._classify(step)
-            self._signals_for(step).tell(Signal.before_update, step)
+            signals = self._at_every_step if step.is_quiet else self._all
+            signals.tell(Signal.before_update, step)
         elif optimizer in self._ahead:
             self._looking_ahead.tell(Signal.before_update, self._new_step(optimizer, epoch))
         if self._reading:
@@ -172,7 +177,7 @@ class Measurer:
         self._all.tell(Signal.examine, step)
 
     def measure_applied(self, step: Step, divisor: Tensor | float) -> None:
-        self._signals_for(step).tell(Signal.with_applied_gradients, step, divisor)
+        self._all.tell(Signal.with_applied_gradients, step, divisor)
 
     def measure_update(self, step: Step) -> None:
         self._all.tell(Signal.after_update, step)
@@ -239,9 +244,6 @@ class Measurer:
         if not step.is_empty:
             step.evidence.alarm = self._guard.take(step.optimizer, step.number, step.totals)
 
-    def _signals_for(self, step: Step) -> Subscribers:
-        return self._at_every_step if step.is_quiet else self._all
-
     def _read_gradients(self, *, is_scaled: bool) -> Reading:
         """In full for a sample. Otherwise the norms, and then in full if the guard wants this step's rows."""
         self._refresh_selection()
@@ -296,6 +298,6 @@ class Measurer:
         inventory = self.selection.inventory
         if not self.window.loss_count:
             return False
-        has_changed = inventory.gradient_marks() != self._marks_after_backward
+        has_changed = gradient_marks(inventory.tensors) != self._marks_after_backward
         # A change through `.data` leaves no mark, and only on the host can we look without waiting.
         return (has_changed or devices.is_host(self._loop.device())) and inventory.is_cleared()

@@ -1,77 +1,60 @@
 """One training run being recorded. Every front end reports its loop's events to it."""
 
-import platform
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from dataclasses import replace
-from functools import cache, partial
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..diagnosis.diagnosis import Diagnosis
 from ..diagnosis.evidence import Batches, Crash
-from ..diagnosis.old_checkpoints import diagnosis_state_in
-from ..diagnosis.rule import Sight
 from ..incidents.bad_steps import BadSteps
 from ..notices import NonFiniteError
 from ..options import Options
-from ..schema import SCALARS, STEPS, Finding, Records
+from ..schema import SCALARS, Records
 from ..signals.evidence.nan_origin import NanOrigin, is_about_nan
 from ..signals.saved_tensors import SavedTensors
 from ..step.loop import Loop
 from ..step.step import Step
 from ..step.window import StepLoss, Window
-from ..storage.contents import LogContents
-from ..storage.metadata import Metadata
 from ..tensors.pending import NamedNumbers
-from ..version import __version__
 from .faults import Faults
 from .gaps import GapWatch
-from .judge import Judge
+from .logbook import Logbook
 from .measurer import Measurer
-from .messages import Messages
-from .writer import Start, Writer, open_writer
-
-_PATIENCE_SECONDS = 5
+from .writer import Start
 
 
 class Session:
-    """A run that is being recorded. Each step goes from the measurer through the judge to the writer."""
+    """The order of a step's work. Each step goes from the measurer to the logbook.
+
+    Attributes:
+        awaiting_optimizer: The step that has been measured, until its optimizer has the gradients.
+    """
 
     def __init__(self, options: Options, loop: Loop, start: Start) -> None:
-        self.options, self.loop, self.ranks, self._start = options, loop, loop.ranks, start
+        self.options, self.loop, self._start = options, loop, start
         self._measurer = Measurer(options, loop, start.step, start.state)
         self._schedule = self._measurer.schedule
         self.faults = Faults(loop.ranks, self._measurer)
+        self.logbook = Logbook(options, loop, start, self._measurer)
         self._gaps = GapWatch()
         self._bad_steps = BadSteps(
             options, loop, start.state.get("incidents", {}), is_sharded=self.is_sharded
         )
-        self._set_up_judge()
-        self.writer, self.is_open = Writer(), False
 
         self.awaiting_optimizer: Step | None = None
         self._awaiting_update: Step | None = None
         self._will_gather_tensors = False
         self._last_recorded: Step | None = None  # In this batch.
         self._has_stepped = False
-        self.close_listener: Callable[[str | None], None] | None = None  # Takes the last workbook.
 
     def open(self) -> None:
         """Open the log, at the latest before the first step. A collective, which raises on all ranks."""
-        start = self._start
         self._measurer.follow_optimizers()
         self._bad_steps.refuse_what_cannot_work()
-        self._set_up_judge()  # A plain loop has only now shown its optimizers.
-        self.writer, self.is_open = open_writer(self.options, self.ranks, start, self._metadata()), True
-        for step, epoch, *row in start.state.get("waiting_steps", ()):
-            if step < start.step:
-                self.writer.add(step, epoch, [Records(STEPS, [row])])
-        self._messages.greet(self.loop.every_n_steps, self.writer.paths)
+        # A plain loop has only now shown its optimizers, which decide what the rules can see.
+        self.logbook = Logbook(self.options, self.loop, self._start, self._measurer)
+        self.logbook.open()
 
     @property
     def is_sharded(self) -> bool:
@@ -87,7 +70,8 @@ class Session:
         """A loop that can take steps past us says how many there have been."""
         if steps_done is not None:
             self._schedule.step = steps_done
-        self._has_stepped, self._measurer.batch = False, batch
+        self._has_stepped = False
+        self._measurer.batch = batch
         if self.loop.reports_batches:
             self._last_recorded = None
             if self.loop.is_manual:  # Otherwise no step gets past us.
@@ -109,56 +93,37 @@ class Session:
         """Returns whether it was a backward of this model."""
         return self._measurer.after_backward(loss, is_the_steps_loss=is_the_steps_loss, may_step=may_step)
 
-    def has_any_of(self, gradients: Sequence[Tensor]) -> bool:
-        """Whether one of these belongs to the model."""
-        own = {id(tensor.grad) for tensor in self._measurer.selection.inventory.tensors}
-        return not own.isdisjoint(map(id, gradients))
-
-    def before_clipping(self) -> None:
-        self._measurer.before_clipping()
+    def before_clipping(self, gradients: Sequence[Tensor] | None = None) -> None:
+        """Or before unscaling, which comes first. Give the `gradients` if they may be another model's."""
+        self._measurer.before_clipping(gradients)
 
     def read_again(self) -> None:
         """The gradients have proved to be scaled, and were read as if they were not."""
         self._measurer.read_again()
 
     def before_step(self, optimizer: int, epoch: int) -> None:
-        if self.loop.is_manual:
-            self._measurer.follow_optimizers()
-        is_due, step = self._schedule.is_due(optimizer), None
-        try:
-            self.after_step()
-            if is_due:  # The guard must see the steps in their order.
-                self._judge.drain(may_wait=True)
-            step = self._measurer.measure(optimizer, epoch)
-        except Exception as error:
-            self.faults.contain(error)
-        if is_due or self.options.guard:  # Also after a fault, as the other ranks do so.
-            loss = StepLoss(step.reading.window if step else Window(), self.loop)
-            if step:
-                step.add_loss(loss)
-        if is_due or self.options.handles_bad_steps:
-            self.faults.agree()
-        if step and self.options.handles_bad_steps:
-            self._bad_steps.decide(step)
-        self.awaiting_optimizer, self._has_stepped = step, True
-        self._will_gather_tensors = is_due and bool(self.options.save_tensors)
+        step = self._measure(optimizer, epoch)
+        self.awaiting_optimizer = step
+        self._has_stepped = True
         if step and step.is_recorded:
             self._record(step)
-        if step and self._bad_steps.wants_capture(step):
+        if self.options.capture:
             self._capture(step)
-        self._bad_steps.end_step()
-        if step and (step.evidence.alarm.is_nonfinite or not self.loop.optimizers()):
-            self._judge_now(step)
+        if step and step.evidence.alarm.is_nonfinite:
+            self._judge_at_once(step)
+        elif not self.loop.optimizers():  # No `before_apply` will come.
+            self._enqueue()
         self._schedule.advance(optimizer)
-        self._gaps.note_step(optimizer)
-        if self.loop.is_manual and self.loop.reports_batches:  # This batch may hold another step.
-            self._before_forward()
+        if self.loop.is_manual:
+            self._gaps.note_step(optimizer)
+            if self.loop.reports_batches:  # This batch may hold another step.
+                self._before_forward()
 
     def before_apply(self, optimizer: Optimizer) -> None:
         """This optimizer has its final gradients, and has yet to use them."""
         self._bad_steps.skipper.before_apply(optimizer, self._measurer.selection.inventory)
         step = self.awaiting_optimizer
-        if step and list(self.loop.stepping(step.optimizer)) == [optimizer]:
+        if step and not step.is_quiet and list(self.loop.stepping(step.optimizer)) == [optimizer]:
             # A fused optimizer divides the loss scale out by itself.
             scale = getattr(optimizer, "grad_scale", None)
             self._measurer.measure_applied(step, 1.0 if scale is None else scale)
@@ -172,43 +137,26 @@ class Session:
         """The optimizer has changed the weights, or will not do so."""
         self._bad_steps.skipper.release()
         self._enqueue()
-        step, self._awaiting_update = self._awaiting_update, None
-        will_gather, self._will_gather_tensors = self._will_gather_tensors, False
-        try:
-            if step:
-                self._measurer.measure_update(step)
-        except Exception as error:
-            self.faults.contain(error)
-        if will_gather:
-            self.faults.agree()
-        if step is None or self.faults.cause:
-            return
-        step.finish()
-        self._write(step)
-        if will_gather:
-            with self.faults.among_collectives():
-                parts = self._measurer.find(SavedTensors).gather(step)
-            if parts:
-                self.writer.save_tensors(step.number, parts)
+        if self._awaiting_update or self._will_gather_tensors:
+            self._finish_update()
 
     def end_batch(self) -> None:
         """Also for a batch that was cut short, before whatever follows it."""
         self._measurer.end_batch()
         must_flush = self._schedule.take_flush()
-        if must_flush or self._judge.is_due:
-            self._judge.drain(may_wait=False)
-            self._tell_news()
+        if must_flush or self.logbook.judge.is_due:
+            self.logbook.catch_up(may_wait=False)
         if must_flush:
-            self.writer.flush(self._metadata())
+            self.logbook.flush()
 
     def look_for_gaps(self) -> None:
         """Once for each batch, in a loop that might change its weights in a way that we do not see."""
         for optimizer, gap in self._gaps.before_batch(self._measurer.selection, self._schedule.step):
-            if gap.moved and not self.is_open:
+            if gap.moved and not self.logbook.is_open:
                 self.open()
-            self._judge.drain(may_wait=True)
-            self._diagnosis.observe_event(optimizer, gap)
-            self._tell_news()
+            self.logbook.judge.drain(may_wait=True)
+            self.logbook.judge.diagnosis.observe_event(optimizer, gap)
+            self.logbook.catch_up()
 
     # What the loop logs
 
@@ -225,180 +173,133 @@ class Session:
         step = self._last_recorded
         if scalars and step:
             rows = Records(SCALARS, list(NamedNumbers(scalars).by_name().items()))
-            self.writer.add(step.number, step.epoch, [rows])
+            self.logbook.writer.add(step.number, step.epoch, [rows])
         elif scalars and not self._has_stepped:
             self.log(scalars)
 
     def log_between_steps(self, step: int, epoch: int, scalars: Mapping[str, Tensor | float]) -> None:
-        self.writer.add_between_steps(step, epoch, NamedNumbers(scalars).by_name())
+        self.logbook.writer.add_between_steps(step, epoch, NamedNumbers(scalars).by_name())
 
-    # The log
+    # The run
 
     def catch_up(self) -> None:
-        """Judge the steps that have waited. This runs no collective."""
-        self._judge.drain(may_wait=True)
-        self._tell_news()
+        self.logbook.catch_up()
 
     def flush(self, *, workbook: bool | None = None) -> None:
-        self.catch_up()
-        self.writer.flush(self._metadata(), workbook=workbook)
-
-    def contents(self) -> LogContents:
-        return self.writer.contents(self._metadata())
-
-    def findings(self) -> list[Finding]:
-        """The ignored ones too."""
-        return self._diagnosis.findings() + self._diagnosis.findings(ignored=True)
+        self.logbook.catch_up()
+        self.logbook.flush(workbook=workbook)
 
     def state(self) -> dict[str, Any]:
         """For a checkpoint. Builtins only, since anything else would stop it from loading."""
-        if not self.is_open:
+        if not self.logbook.is_open:
             return dict(self._start.state)
-        return self._measurer.state() | self._judge.state() | self._bad_steps.state() | self.writer.state()
+        return self._measurer.state() | self._bad_steps.state() | self.logbook.state()
 
     def explain_crash(self, error: BaseException) -> None:
         """Distributions and some libraries raise on NaN within the forward, before there is any gradient."""
-        if self.ranks.size == 1 and is_about_nan(error):
-            self._judge_the_rest(failed=True)
-            origin = self._measurer.find(NanOrigin).explain(error)
-            if origin:
-                self._diagnosis.observe_event(0, Crash(self._schedule.step, self._measurer.batch, origin))
+        if self.loop.ranks.size > 1 or not is_about_nan(error):
+            return
+        self._enqueue()
+        self.logbook.judge.finish(failed=True)
+        origin = self._measurer.find(NanOrigin).explain(error)
+        if origin:
+            crash = Crash(self._schedule.step, self._measurer.batch, origin)
+            self.logbook.judge.diagnosis.observe_event(0, crash)
 
     def close(self, *, failed: bool, stopped_by: str | None = None) -> None:
         """Runs no collective. After a failure, it is not known whether the last update happened."""
-        metadata = self._awaiting_update = None
-        self._bad_steps.close()
+        self._awaiting_update = None
         try:
-            self._judge_the_rest(failed=failed)
-            self._measurer.stop()
-            metadata = replace(self._metadata(finished=not failed), stopped_by=stopped_by)
-            if not failed:
-                self._messages.report_silence(self._measurer.signals)
+            self._bad_steps.close()
+            self._enqueue()
         finally:
-            self.writer.close("failed" if failed else "finished", metadata)
-        self.close_listener = partial(self.loop.listener.close, self._schedule.step, metadata.findings)
-        if self.is_open:
-            self._messages.warn_of(self._judge.take_news(finished=not failed))
-            self._messages.sum_up(self._measurer.selection, metadata, failed, self.writer.paths)
+            self.logbook.close(failed=failed, stopped_by=stopped_by)
 
-    # Small parts
+    # The parts of a step
 
     def _before_forward(self) -> None:
         self._measurer.before_forward()
         self._bad_steps.before_forward(self._measurer.window)
 
+    def _measure(self, optimizer: int, epoch: int) -> Step | None:
+        """After a fault there is no step, but this rank still runs the collectives that the others do."""
+        if self.loop.is_manual:
+            self._measurer.follow_optimizers()
+        is_due = self._schedule.is_due(optimizer)
+        step = None
+        with self.faults:
+            self.after_step()
+            if is_due:  # The guard must see the steps in their order.
+                self.logbook.judge.drain(may_wait=True)
+            step = self._measurer.measure(optimizer, epoch)
+        if is_due or self.options.guard:
+            loss = StepLoss(step.reading.window if step else Window(), self.loop)
+            if step:
+                step.add_loss(loss)
+        if is_due or self.options.handles_bad_steps:
+            self.faults.agree()
+            if step and self.options.handles_bad_steps:
+                self._bad_steps.decide(step)
+        self._will_gather_tensors = is_due and bool(self.options.save_tensors)
+        return step
+
     def _record(self, step: Step) -> None:
         """Its rows do not wait in the queue: nothing that happens from here on can cost them."""
         with self.faults.among_collectives():
             step.finish()
-        self._messages.announce(step, self._measurer.signals)
-        self._write(step)
+        self.logbook.messages.announce(step, self._measurer.signals)
+        self.logbook.write(step)
         self._awaiting_update = self._last_recorded = step
-        if step.evidence.alarm.is_nonfinite and self._wants_origin(step):
+        alarm = step.evidence.alarm
+        if alarm.is_nonfinite and (alarm.wants_rows or self.options.on_nonfinite == "raise"):
             self._measurer.examine(step)
 
-    def _capture(self, step: Step) -> None:
-        self._measurer.end_batch()
-        with self.faults.among_collectives():
-            content = self._bad_steps.capture(step)
-        if content:
-            self.writer.save_incident(step.number, content)
-        self._write(step)
-        if step.evidence.blame:  # What follows a bad step is often a crash.
-            self._messages.tell_blame(step.number, step.evidence.blame)
-            self.writer.flush(self._metadata(), workbook=False)
+    def _capture(self, step: Step | None) -> None:
+        if step and self._bad_steps.wants_capture(step):
+            self._measurer.end_batch()
+            with self.faults.among_collectives():
+                content = self._bad_steps.capture(step)
+            if content:
+                self.logbook.writer.save_incident(step.number, content)
+            self.logbook.write(step)
+            if step.evidence.blame:  # What follows a bad step is often a crash.
+                self.logbook.messages.tell_blame(step.number, step.evidence.blame)
+                self.logbook.flush(workbook=False)
+        self._bad_steps.end_step()
 
-    def _wants_origin(self, step: Step) -> bool:
-        return step.evidence.alarm.wants_rows or self.options.on_nonfinite == "raise"
+    def _judge_at_once(self, step: Step) -> None:
+        """A NaN is told of, or raised, before the optimizer can apply it."""
+        logbook = self.logbook
+        self._enqueue()
+        if self.options.on_nonfinite == "warn" or not step.evidence.alarm.spoils:
+            logbook.catch_up()
+            return
+        self._awaiting_update, self._will_gather_tensors = None, False
+        logbook.judge.drain(may_wait=True)
+        news = logbook.judge.take_news()
+        logbook.flush()
+        logbook.messages.warn_of(finding for finding in news if finding.rule != "nonfinite")
+        raise NonFiniteError(logbook.judge.trouble)
 
     def _enqueue(self) -> None:
         step, self.awaiting_optimizer = self.awaiting_optimizer, None
         if step:
-            self._judge.add(step)
+            self.logbook.judge.add(step)
 
-    def _judge_now(self, step: Step) -> None:
-        """There is nothing more to learn of this step."""
-        self._enqueue()
-        if not step.evidence.alarm.is_nonfinite:
+    def _finish_update(self) -> None:
+        step, self._awaiting_update = self._awaiting_update, None
+        will_gather, self._will_gather_tensors = self._will_gather_tensors, False
+        if step:
+            with self.faults:
+                self._measurer.measure_update(step)
+        if will_gather:
+            self.faults.agree()
+        if step is None or self.faults.cause:
             return
-        self._judge.drain(may_wait=True)
-        if self.options.on_nonfinite != "warn" and step.evidence.alarm.spoils:
-            self._awaiting_update, self._will_gather_tensors = None, False
-            news = self._judge.take_news()
-            self.writer.flush(self._metadata())
-            self._messages.warn_of(finding for finding in news if finding.rule != "nonfinite")
-            raise NonFiniteError(self._judge.trouble)
-        self._tell_news()
-
-    def _judge_the_rest(self, *, failed: bool) -> None:
-        with suppress(Exception) if failed else nullcontext():
-            self._enqueue()
-            if failed:
-                self._judge.drop_what_does_not_arrive(_PATIENCE_SECONDS)
-            self._judge.drain(may_wait=True)
-
-    def _write(self, step: Step) -> None:
-        rows = step.take_rows()
-        self.writer.add(step.number, step.epoch, rows)
-        if step.is_recorded:
-            self.loop.listener.take_rows(step.number, rows)
-        if self.writer.is_full:
-            self.writer.flush(self._metadata(), workbook=False)
-
-    def _tell_news(self) -> None:
-        news = self._judge.take_news()
-        if news:
-            self.writer.flush(self._metadata(), workbook=False)
-            self.loop.listener.take_findings(self._schedule.step, self._diagnosis.findings())
-            self._messages.warn_of(news)
-
-    def _set_up_judge(self) -> None:
-        options, loop, start, selection = self.options, self.loop, self._start, self._measurer.selection
-        sight = Sight(
-            front_end=loop.front_end,
-            every_step=self._measurer.sees_every_step,
-            optimizers=bool(loop.optimizers()),
-            several_ranks=loop.ranks.size > 1,
-            has_rivals=len(selection.by_optimizer) > 1,
-            is_clipped=loop.is_clipped,
-            could_replay=loop.replay is not None and options.on_nonfinite == "warn",
-            could_capture=not (options.capture or self.is_sharded),
-            skips_nonfinite=options.on_nonfinite == "skip",
-        )
-        self._diagnosis = Diagnosis(sight, diagnosis_state_in(start.state), start.step, options.ignore)
-        self._judge = Judge(loop, self._diagnosis, self._write, start.state)
-        self._messages = Messages(options, selection, is_rank_zero=loop.ranks.rank == 0)
-
-    def _metadata(self, *, finished: bool = False) -> Metadata:
-        in_effect = {
-            "every_n_steps": self.loop.every_n_steps,
-            "flush_every_n_steps": self.options.flush_interval,
-            "world_size": self.ranks.size,
-        }
-        from_signals: dict[str, Any] = {}
-        for signal in self._measurer.signals:
-            from_signals |= signal.metadata()
-        return Metadata(
-            state="running",
-            settings=self.options.as_json() | in_effect | self.loop.identity,
-            versions=_versions(),
-            steps=self._schedule.step - self.loop.first_step,
-            findings=self._diagnosis.findings(finished=finished),
-            ignored=self._diagnosis.findings(finished=finished, ignored=True),
-            selected=self._measurer.selection.count(),
-            checks=self._diagnosis.checks(),
-            tallies=self._judge.step_table.copy().tallies,
-            **from_signals,
-        )
-
-
-@cache
-def _versions() -> dict[str, str]:
-    versions = {
-        "lightning-gradlog": __version__,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-    }
-    with suppress(PackageNotFoundError):
-        versions["lightning"] = version("lightning")
-    return versions
+        step.finish()
+        self.logbook.write(step)
+        if will_gather:
+            with self.faults.among_collectives():
+                parts = self._measurer.find(SavedTensors).gather(step)
+            if parts:
+                self.logbook.writer.save_tensors(step.number, parts)

@@ -76,7 +76,7 @@ class Signal:
         """The guard has found NaN in this step. Its numbers are there, and the model is still as it was."""
 
     def with_applied_gradients(self, step: Step, divisor: Tensor | float) -> None:
-        """The optimizer is about to use the gradients, after any clipping. Not every step gets here."""
+        """The optimizer is about to use the gradients, after any clipping. Not for quiet steps."""
 
     def after_update(self, step: Step) -> None:
         """For recorded steps only. The weights are the new ones."""

@@ -1,6 +1,6 @@
 """Hooks on modules and tensors that leave no trace on training. All private autograd names are here."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, is_dataclass
 from types import FunctionType
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .sharding import own_part
 from .wrapping import Wrapper
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -166,12 +167,13 @@ def _is_cut_from(view: Tensor, base: Tensor) -> bool:
     return is_plain and view.dtype == base.dtype
 
 
-def version(tensor: Tensor) -> object:
-    """It grows with each change in place. Should torch not tell, the tensor always seems to have changed."""
+def gradient_marks(parameters: Iterable[Tensor]) -> list[object]:
+    """Something to compare: it changes when a backward adds to any of their gradients."""
+    gradients = (parameter.grad for parameter in parameters)
     try:
-        return tensor._version
-    except AttributeError:
-        return object()
+        return [(id(gradient), own_part(gradient)._version) for gradient in gradients if gradient is not None]
+    except AttributeError:  # Should torch not count the changes in place, there always seems to be one.
+        return [object()]
 
 
 def is_recomputing() -> bool:

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.overrides import TorchFunctionMode
 
 from lightning_gradlog import GradientRecorder, GradlogWarning, NonFiniteError, read
-from lightning_gradlog.recording import judge, session
+from lightning_gradlog.recording import judge
 from lightning_gradlog.recording.session import Session
 from lightning_gradlog.schema import KINDS
 from tests.diagnosis.test_guard import warns_of, with_targets_times
@@ -218,7 +218,7 @@ def test_after_an_exception_a_device_that_does_not_answer_costs_only_the_last_st
         monkeypatch.setattr(torch.cpu.Event, "synchronize", lambda _: pytest.fail("This would never return."))
         raise KeyError("Another rank has left.")
 
-    monkeypatch.setattr(session, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(judge, "_PATIENCE_SECONDS", 0.05)
     with pytest.raises(KeyError):
         fit(Module(), batches(9), monitor(every_n_steps=50), At(7, fail))
     assert_steps(read("log"), batches(6))
