@@ -158,8 +158,12 @@ def check_choice(option: str, value: object, allowed: Sequence[str]) -> str:
     return value
 
 
+def _as_list(values: object) -> list[Any]:
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
 def _choices(option: str, values: object, allowed: Sequence[str]) -> tuple[str, ...]:
-    given = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    given = _as_list(values)
     if not given:
         raise ValueError(f"`{option}` is empty. Choose one or more of {listed(allowed, len(allowed))}.")
     return tuple(dict.fromkeys(check_choice(option, value, allowed) for value in given))
@@ -167,7 +171,7 @@ def _choices(option: str, values: object, allowed: Sequence[str]) -> tuple[str, 
 
 def _stats(values: object) -> tuple[tuple[str, ...], tuple[Statistic, ...]]:
     """The names of all, and the functions among them."""
-    given = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+    given = _as_list(values)
     functions: dict[str, Statistic] = {}
     for function in filter(callable, given):
         name = getattr(function, "__name__", None)
@@ -218,6 +222,7 @@ def _stem(name: object) -> str:
             f"`name` is the stem of the log's files, and {name!r} cannot be part of a file name. "
             "Use a short word such as 'gradients', and give the folder as `dirpath`."
         )
-    if ending := re.search(r"\.(csv|xlsx|json|superseded|tensors|scalars)$", name, re.IGNORECASE):
+    ending = re.search(r"\.(csv|xlsx|json|superseded|tensors|scalars)$", name, re.IGNORECASE)
+    if ending:
         raise ValueError(f"`name` gets its endings from the log. Use name={name[: ending.start()]!r}.")
     return name

@@ -49,9 +49,8 @@ class RunLast(Callback):
         is_deaf = current_thread() is main_thread() and signal.getsignal(signal.SIGINT) == signal.SIG_IGN
         with suppress(KeyboardInterrupt, Exception), ExitStack() as stack:
             if is_deaf:
-                stack.callback(
-                    signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler)
-                )
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                stack.callback(signal.signal, signal.SIGINT, signal.SIG_IGN)
             self._action()
 
     def _leave(self, trainer: Any) -> None:
@@ -66,10 +65,15 @@ _REFUSED = {
 }
 
 
+def class_names(value: object) -> list[str]:
+    """Those of its class and that one's bases. Lightning's classes go by name, to cover both packages."""
+    return [base.__name__ for base in type(value).__mro__]
+
+
 def check_strategy(trainer: "Trainer", who: str, **also_refused: str) -> None:
-    """Refuse what cannot be logged rightly. Classes go by name, to cover both packages."""
+    """Refuse what cannot be logged rightly."""
     name = type(trainer.strategy).__name__
-    ancestry = [base.__name__ for base in type(trainer.strategy).__mro__]
+    ancestry = class_names(trainer.strategy)
     refused = _REFUSED | also_refused
     reason = next((refused[base] for base in ancestry if base in refused), None)
     if reason or _SUPPORTED.isdisjoint(ancestry):
@@ -92,7 +96,8 @@ def without_logging(trainer: "Trainer") -> AbstractContextManager[Any]:
 
 def deepspeed_engine(trainer: "Trainer") -> Any:
     """None under any other strategy."""
-    return model if isinstance(model := trained_model(trainer), sharding.deepspeed_class()) else None
+    model = trained_model(trainer)
+    return model if isinstance(model, sharding.deepspeed_class()) else None
 
 
 def trainer_ranks(trainer: "Trainer") -> Ranks:

@@ -30,6 +30,7 @@ from ..schema import (
 )
 from ..step.loop import Listener
 from ..storage import files
+from .base import class_names
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -267,11 +268,10 @@ def _mlflow_key(key: str) -> str:
 
 
 def _target(logger: Any, name: str) -> _Target:
-    """Classes go by name, to cover both of Lightning's packages."""
     known = {"TensorBoardLogger": _TensorBoard, "WandbLogger": _Wandb, "MLFlowLogger": _Mlflow}
-    for base in type(logger).__mro__:
-        if base.__name__ in known:
-            return known[base.__name__](logger, name)
+    for kind in class_names(logger):
+        if kind in known:
+            return known[kind](logger, name)
     return _Target(logger, name)
 
 

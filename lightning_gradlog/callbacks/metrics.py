@@ -23,14 +23,16 @@ class LoggedMetrics:
     """
 
     def __init__(self, trainer: "Trainer", reserved: Sequence[str], warn_once: Callable[[str], None]) -> None:
-        self._trainer, self._warn_once, self._has_failed = trainer, warn_once, False
+        self._trainer, self._warn_once = trainer, warn_once
+        self._has_failed = False
         self._reserved = {*OWN_SCALARS, "global_step", *reserved}
         self._last: dict[tuple[bool, str], Tensor] = {}
 
     def of_steps(self, hook: str | None = None) -> dict[str, Tensor]:
         """What has been logged for training steps, in any hook or in this one."""
         try:
-            if not (results := cast(Any, self._trainer.fit_loop.epoch_loop)._results):
+            results = cast(Any, self._trainer.fit_loop.epoch_loop)._results
+            if not results:
                 return {}
             logged = [m for m in results.values() if m.meta.on_step and hook in (None, m.meta.fx)]
             return self._new({m.meta.forked_name(True): m._forward_cache for m in logged}, on_step=True)

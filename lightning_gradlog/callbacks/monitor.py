@@ -234,8 +234,8 @@ class GradientMonitor(StepHooks):
         self._state = session.state() | {"trainer_step": step, "raw_steps": self._counter.step - step}
 
     def _tell_parent_process(self) -> None:
-        if location := self._writer.location:
-            self._handover.leave(location)
+        if self._writer.location:
+            self._handover.leave(self._writer.location)
 
     def _end(self, *, failed: bool, stopped_by: str | None = None) -> None:
         session = self._session

@@ -17,7 +17,7 @@ from ..step.loop import Listener, Loop
 from ..storage import files
 from ..tensors.hooks import has_compiled_parts
 from ..tensors.zero import EngineScaler
-from .base import deepspeed_engine, trained_model, trainer_ranks, without_logging
+from .base import class_names, deepspeed_engine, trained_model, trainer_ranks, without_logging
 from .counter import NO_BACKWARD, StepCounter
 from .loggers import Loggers, hyperparameters
 
@@ -31,7 +31,7 @@ def open_session(
     """Call this on all ranks: even reading `trainer.log_dir` is a collective."""
     trainer = counter.trainer
     root = trainer.log_dir or trainer.default_root_dir
-    if "MLFlowLogger" in (base.__name__ for base in type(trainer.logger).__mro__):
+    if "MLFlowLogger" in class_names(trainer.logger):
         root = trainer.default_root_dir  # MLflow takes each folder in its store for an experiment.
     folder = options.dirpath or files.join(files.normalize(root), "gradlog")
     if options.capture and "dataloader_iter" in signature(trainer.lightning_module.training_step).parameters:
@@ -64,11 +64,11 @@ def open_session(
         hyperparameters=hyperparameters(trainer),
         listener=Loggers(trainer, options) if log_to_logger and trainer.is_global_zero else Listener(),
     )
-    if engine := deepspeed_engine(trainer):
+    engine = deepspeed_engine(trainer)
+    if engine:
         loop = _under_deepspeed(loop, engine)
-    session = Session(
-        options, loop, Start(folder, counter.step, state if counter.step else {}, _nearby(trainer))
-    )
+    start = Start(folder, counter.step, state if counter.step else {}, _nearby(trainer))
+    session = Session(options, loop, start)
     session.open()
     return session
 
@@ -100,8 +100,8 @@ def _max_norm(trainer: "Trainer") -> float | None:
 def _clips_as_told(trainer: "Trainer") -> bool:
     methods = trainer.lightning_module.configure_gradient_clipping, trainer.lightning_module.clip_gradients
     owners = {getattr(method, "__qualname__", "").partition(".")[0] for method in methods}
-    others = {base.__name__ for callback in cast(Any, trainer).callbacks for base in type(callback).__mro__}
-    return owners == {"LightningModule"} and "GradientNoise" not in others
+    adds_noise = any("GradientNoise" in class_names(callback) for callback in cast(Any, trainer).callbacks)
+    return owners == {"LightningModule"} and not adds_noise
 
 
 def _loss_again(counter: StepCounter) -> Tensor:
@@ -117,7 +117,7 @@ def _identity(trainer: "Trainer") -> dict[str, str]:
     """Runs of W&B and MLflow share a folder, so the log says which is whose."""
     identity: dict[str, str] = {}
     for logger in trainer.loggers if trainer.is_global_zero else ():
-        kinds, own = {base.__name__ for base in type(logger).__mro__}, cast(Any, logger)
+        kinds, own = class_names(logger), cast(Any, logger)
         with suppress(Exception):  # Their servers may be out of reach.
             if "WandbLogger" in kinds:
                 identity |= {"wandb_run_id": own.experiment.id, "wandb_run_name": own.experiment.name or ""}

@@ -35,7 +35,8 @@ class GapWatch:
         inventory = selection.inventory
         for optimizer in range(max(len(selection.by_optimizer), 1)):
             self._batches[optimizer] += 1
-            if (batches := self._batches[optimizer]) < self._next_look.get(optimizer, _SHORTEST_GAP):
+            batches = self._batches[optimizer]
+            if batches < self._next_look.get(optimizer, _SHORTEST_GAP):
                 continue
             self._next_look[optimizer] = 2 * batches
             # What another optimizer holds, or is an averaged copy of that, has a reason to change.
@@ -51,7 +52,8 @@ class GapWatch:
             if known != indices:
                 continue
             names = [inventory.names[index] for index in indices]
-            if moved := list(compress(names, (before != table).any(axis=1))):
+            moved = list(compress(names, (before != table).any(axis=1)))
+            if moved:
                 yield optimizer, Gap(step, batches - then, moved, inventory.names)
             elif own and names and optimizer not in self._stepped:
                 yield optimizer, Gap(step, batches, [], inventory.names, idle=names)

@@ -20,7 +20,7 @@ from ..step.signal import Signal
 from ..step.step import Step
 from ..tensors.hooks import untraced
 from ..tensors.measure import measure, measure_products
-from ..tensors.moments import SQUARES, SUM
+from ..tensors.moments import SUM
 from ..tensors.pending import fetch
 from ..tensors.scaling import loss_scale
 
@@ -91,9 +91,8 @@ class RivalLosses(Signal):
             functions = scalar_functions(losses.values()) if self.loop.is_manual else set()
             self._waiting.append((functions, self._gradients_of(losses)))
         except Exception as error:
-            self._obstacle = (
-                str(error) if isinstance(error, NoExtraBackward) else f"of an error: {error!r:.200}"
-            )
+            is_foreseen = isinstance(error, NoExtraBackward)
+            self._obstacle = str(error) if is_foreseen else f"of an error: {error!r:.200}"
             self.end_batch()
 
     def with_loss(self, loss: Tensor) -> None:
@@ -143,44 +142,39 @@ class RivalLosses(Signal):
         scale = loss_scale(self.loop.scaler, self.loop.device)
         factor = (1.0 if scale is None else scale) / (self.loop.accumulation() or 1)
         losses = [term * factor for term in terms.values()] if trainable else []
-        return {
-            name: {
-                index: _unscaled_copy(gradient, scale)
-                for index, gradient in zip(trainable, found, strict=True)
-                if gradient is not None
-            }
-            for name, found in zip(
-                terms, self._extra.gradients(losses, list(trainable.values())), strict=False
-            )
-        }
+        gradients: Gradients = {}
+        for name, found in zip(terms, self._extra.gradients(losses, list(trainable.values())), strict=False):
+            reached = zip(trainable, found, strict=True)
+            gradients[name] = {index: _unscaled_copy(own, scale) for index, own in reached if own is not None}
+        return gradients
 
     def _add(self, more: Gradients) -> None:
         for name, gradients in more.items():
             sums = self._gradients[name]
-            sums |= {
-                index: sums[index].add_(own) if index in sums else own for index, own in gradients.items()
-            }
+            for index, own in gradients.items():
+                sums[index] = sums[index].add_(own) if index in sums else own
 
-    @np.errstate(all="ignore")
     def _finish(self, step: Step, gradients: Gradients) -> None:
         ranks = self.loop.ranks
         everyone = ranks.from_all((self._obstacle, {name: list(own) for name, own in gradients.items()}))
-        if obstacle := next((obstacle for obstacle, _ in everyone if obstacle), None):
+        obstacle = next((obstacle for obstacle, _ in everyone if obstacle), None)
+        if obstacle:
             self._obstacle, self._has_given_up = obstacle, True
             if ranks.rank == 0:
                 warn(f"`watch_losses` logs nothing, because {obstacle}.")
             return
         if ranks.size > 1:
             gradients = self._over_ranks(step, gradients, [reached for _, reached in everyone])
-        divisor, rows = ranks.size, []
+        rows = []
         for a, b in combinations(gradients, 2):
-            if shared := sorted(gradients[a].keys() & gradients[b].keys() & set(step.part.indices)):
-                left, right = ([gradients[name][index] for index in shared] for name in (a, b))
-                fetch(parts := [measure(left), measure(right), measure_products(left, right)])
-                norm_a, norm_b = (np.sqrt(part.table[:, SQUARES].sum()) for part in parts[:2])
-                cosine = np.clip(parts[2].table[:, SUM].sum() / norm_a / norm_b, -1, 1)
-                if step.totals.scale is None or np.isfinite(norm_a + norm_b):
-                    rows.append((a, b, norm_a / divisor, norm_b / divisor, cosine))
+            shared = sorted(gradients[a].keys() & gradients[b].keys() & set(step.part.indices))
+            if not shared:
+                continue
+            norm_a, norm_b, cosine = _compare(
+                [gradients[a][index] for index in shared], [gradients[b][index] for index in shared]
+            )
+            if step.totals.scale is None or np.isfinite(norm_a + norm_b):
+                rows.append((a, b, norm_a / ranks.size, norm_b / ranks.size, cosine))
         gradients.clear()
         if rows:
             step.rows.append(Records(LOSSES, rows))
@@ -191,10 +185,20 @@ class RivalLosses(Signal):
         sums: Gradients = defaultdict(dict)
         for name, index in dict.fromkeys((n, i) for each in reached for n in each for i in each[n]):
             weight = step.inventory.tensors[index]
-            if (gradient := own[name].pop(index, None)) is None:
+            gradient = own[name].pop(index, None)
+            if gradient is None:
                 gradient = torch.zeros_like(weight, dtype=torch.promote_types(weight.dtype, torch.float32))
             sums[name][index] = self.loop.ranks.summed(gradient)
         return sums
+
+
+@np.errstate(all="ignore")
+def _compare(left: list[Tensor], right: list[Tensor]) -> tuple[float, float, float]:
+    """The norm of each, and the cosine between them."""
+    of_left, of_right, products = measure(left), measure(right), measure_products(left, right)
+    fetch([of_left, of_right, products])
+    left_norm, right_norm = np.sqrt([of_left.squares().sum(), of_right.squares().sum()])
+    return left_norm, right_norm, np.clip(products.table[:, SUM].sum() / left_norm / right_norm, -1, 1)
 
 
 def _unscaled_copy(gradient: Tensor, scale: Tensor | None) -> Tensor:

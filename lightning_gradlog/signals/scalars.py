@@ -56,5 +56,6 @@ class Scalars(Signal):
         places = count()
         for number, optimizer in enumerate(self.loop.stepping(turn), turn):
             for index, options in enumerate(optimizer.param_groups):
-                scalar = f"lr_group{place}" if (place := next(places)) else "lr"
+                place = next(places)
+                scalar = f"lr_group{place}" if place else "lr"
                 yield Group(number, index, str(options.get("name", f"group {index}")), scalar), options

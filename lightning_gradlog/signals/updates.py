@@ -72,8 +72,7 @@ class _WeightCopy:
         """The weights as they are now, less the copy. This uses the copy up."""
         copies, self._copies = self._copies, []
         with torch.no_grad():
-            if parts := sharding.local_parts(copies):
-                foreach.subtract_from_(parts, self._weights())
+            foreach.subtract_from_(sharding.local_parts(copies), self._weights())
         return copies
 
     def _weights(self) -> list[Tensor]:

@@ -32,9 +32,8 @@ class Weights(Signal):
             table = measurement.table
             step.weight_rms = dict(zip(indices, moments.rms(table).tolist(), strict=True))
             if is_tracked:
-                exist = (
-                    table[:, SEEN] > 0
-                )  # Not those of a quantized layer, or of a lazy one before its call.
+                # A quantized layer has no row, and nor has a lazy one before its call.
+                exist = table[:, SEEN] > 0
                 existing = [index for index, is_there in zip(indices, exist, strict=True) if is_there]
                 step.add_parameter_statistics("weight", existing, table[exist])
                 parts = {indices[row]: own for row, own in measurement.by_part().items()}

@@ -18,6 +18,11 @@ from ..tensors.measurement import Measurement
 from ..tensors.moments import SQUARES, SUM
 from .loop import Loop
 
+_NOT_APART = "micro-batches cannot be told apart: each must have one backward that reaches a parameter once"
+_NO_ACCUMULATION = (
+    "with FSDP2 or tensor parallelism, it needs a Trainer with accumulate_grad_batches of 2 or more"
+)
+
 
 class TermSums(NamedTuple):
     """For each parameter, sums over all terms and elements. The loss scale is still in them."""
@@ -66,9 +71,8 @@ class HookedTerms(Terms):
         self._batch += 1
         try:
             for leaf, spans in self._inventory.leaves(self.selection.indices).items():
-                offer, take = (
-                    unserializable_hook(hooks.untraced(partial(f, spans))) for f in (self._offer, self._take)
-                )
+                offer = unserializable_hook(hooks.untraced(partial(self._offer, spans)))
+                take = unserializable_hook(hooks.untraced(partial(self._take, spans)))
                 self._handles += [leaf.register_hook(offer), leaf.register_post_accumulate_grad_hook(take)]
         except AttributeError:  # A private name of FSDP has moved.
             self._has_failed = True
@@ -90,18 +94,14 @@ class HookedTerms(Terms):
             counts = set(Counter(index for index, *_ in terms).values())
             number, is_odd = max(counts, default=0), len(counts) > 1
         else:
-            number, is_odd = (
-                len({batch for _, batch, _ in terms}),
-                len({term[:2] for term in terms}) < len(terms),
-            )
+            number = len({batch for _, batch, _ in terms})
+            is_odd = len({(index, batch) for index, batch, _ in terms}) < len(terms)
         table[-1] = number, is_odd or self._has_failed
-        if (ranks := self._loop.ranks).size > 1:
+        ranks = self._loop.ranks
+        if ranks.size > 1:
             table = ranks.reduce(table, dist.ReduceOp.SUM)
         if table[-1, 1]:
-            return (
-                "micro-batches cannot be told apart: each must have one backward that reaches a parameter "
-                "once"
-            )
+            return _NOT_APART
         return TermSums(round(table[-1, 0]), table[:-1, 0] / ranks.size, table[:-1, 1] / ranks.size**2)
 
     def _offer(self, spans: dict[int, slice | None], gradient: Tensor | None) -> None:
@@ -116,9 +116,9 @@ class HookedTerms(Terms):
             self._has_failed = True
 
     def _take(self, spans: dict[int, slice | None], _: Tensor) -> None:
-        self._terms += [
-            (index, self._batch, self._offered.pop(index)) for index in spans if index in self._offered
-        ]
+        for index in spans:
+            if index in self._offered:
+                self._terms.append((index, self._batch, self._offered.pop(index)))
 
 
 class ShardedTerms(Terms):
@@ -138,9 +138,9 @@ class ShardedTerms(Terms):
         gradients = self._inventory.gradients(indices)
         parts = self._inventory.own_parts(gradients)
         for index, part in zip(indices, parts, strict=True):
-            changes.append(
-                self._copies[index].sub_(part).neg_() if part is not None and index in self._copies else part
-            )
+            if part is not None and index in self._copies:
+                part = self._copies[index].sub_(part).neg_()
+            changes.append(part)
         self._terms.append(measure(changes))
         self._replicas.append(self._inventory.replicas(indices, gradients, self._loop.ranks))
         self._copies, changes = {}, []
@@ -155,15 +155,11 @@ class ShardedTerms(Terms):
 
     def sums(self, part: OptimizerPart) -> TermSums | str:
         if len(self._terms) < 2:
-            return (
-                "with FSDP2 or tensor parallelism, it needs a Trainer with accumulate_grad_batches of 2 or "
-                "more"
-            )
+            return _NO_ACCUMULATION
         table = np.concatenate([term.table[part.rows] for term in self._terms])
-        if (ranks := self._loop.ranks).size > 1:
-            table = ranks.merge(
-                table, np.concatenate([each[part.rows] for each in self._replicas]), extremes=False
-            )
+        if self._loop.ranks.size > 1:
+            replicas = np.concatenate([each[part.rows] for each in self._replicas])
+            table = self._loop.ranks.merge(table, replicas, extremes=False)
         table = table.reshape(len(self._terms), len(part.rows), table.shape[1])
         if not table[..., SQUARES].any(axis=1).all():
             return "the ranks' gradients are not averaged after each micro-batch"

@@ -33,6 +33,6 @@ def norms(tensors: Sequence[Tensor], dtype: torch.dtype | None = None, order: fl
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:
     """All their values in one dimension. For a single tensor, that may be a view."""
-    if flatten := getattr(torch._utils, "_flatten_dense_tensors", None):
-        return cast(Tensor, flatten(list(tensors)))
+    if hasattr(torch._utils, "_flatten_dense_tensors"):
+        return cast(Tensor, torch._utils._flatten_dense_tensors(list(tensors)))
     return torch.cat([tensor.reshape(-1) for tensor in tensors])

@@ -180,7 +180,8 @@ def count_bins(tensors: Sequence[Tensor], unit: Tensor | float) -> Tensor | Floa
     counts[:, bins.ZERO] = tallies[:, :, 0].sum(axis=1)
     for sign, side in enumerate((bins.POSITIVE, bins.NEGATIVE)):
         counts[:, side.start + first : side.start + first + 508] = tallies[:, sign, 2:510]
-    if subnormal := np.flatnonzero(tallies[:, :, 1].any(axis=1)).tolist():
+    subnormal = np.flatnonzero(tallies[:, :, 1].any(axis=1)).tolist()
+    if subnormal:
         counts[subnormal] = kernel_torch.count_bins([tensors[row] for row in subnormal], unit).numpy()
     return counts
 
@@ -202,7 +203,7 @@ def _in_threads(work: Callable[[Any, int, Floats], None], layout: Integers, *sha
 
     The threads are our own, and for this call only: numba's pool is not safe across a data loader's fork.
     """
-    threads = min(torch.get_num_threads(), int(layout[1].sum()) // _LEAST_PER_THREAD) or 1
+    threads = min(torch.get_num_threads(), sum(layout[1].tolist()) // _LEAST_PER_THREAD) or 1
     results = np.zeros((threads, layout.shape[1], *shape))
     helpers = [Thread(target=work, args=(layout, share, results)) for share in range(1, threads)]
     for helper in helpers:

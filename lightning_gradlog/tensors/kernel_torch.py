@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import compress
 from math import inf, isfinite, prod
-from operator import mul, not_
+from operator import not_
 
 import numpy as np
 import torch
@@ -29,6 +29,8 @@ _FIT_FLOAT32 = (torch.float32, torch.bfloat16, torch.float16)
 _SMALLEST_SAFE_NORM = 1e-15
 # On a CPU, so many tensors of at most this size are faster copied together than given a norm each.
 _MANY, _TINY = 32, 256
+# A dot product is faster than a norm and uses all threads, but takes a call for each tensor.
+_LEAST_FOR_DOT, _LEAST_FOR_HALF_DOT = 1 << 17, 1 << 12
 
 
 @torch.no_grad()
@@ -70,13 +72,14 @@ def squares(tensors: Sequence[Tensor]) -> Tensor | Floats:
         return _exact_squares(tensors)
     if devices.is_cuda(device):
         return torch.stack(foreach.norms(tensors, torch.float64)).square_()
-    sizes, on_host = list(map(Tensor.numel, tensors)), devices.is_host(device)
-    if not on_host or len(sizes) < _MANY or sum(is_tiny := [size <= _TINY for size in sizes]) < _MANY:
-        return _checked_squares(tensors, sizes, on_host)
-    found, is_larger = np.empty(len(sizes)), list(map(not_, is_tiny))
-    found[is_tiny] = _tiny_squares(list(compress(tensors, is_tiny)), list(compress(sizes, is_tiny)))
-    if larger := list(compress(tensors, is_larger)):
-        found[is_larger] = _checked_squares(larger, list(compress(sizes, is_larger)), on_host)
+    is_tiny = [tensor.numel() <= _TINY for tensor in tensors]
+    if sum(is_tiny) < _MANY or not devices.is_host(device):
+        return _checked_squares(tensors)
+    found = np.empty(len(tensors))
+    found[is_tiny] = _tiny_squares(list(compress(tensors, is_tiny)))
+    is_larger = list(map(not_, is_tiny))
+    if any(is_larger):
+        found[is_larger] = _checked_squares(list(compress(tensors, is_larger)))
     return found
 
 
@@ -114,54 +117,60 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return total
 
 
-def _tiny_squares(tensors: list[Tensor], sizes: list[int]) -> list[float]:
-    found, count = [], BUFFER_PER_THREAD // _TINY
-    for start in range(0, len(tensors), count):
-        values = foreach.joined(tensors[start : start + count]).double()
-        lengths = torch.tensor(sizes[start : start + count], device=values.device)
+def _tiny_squares(tensors: list[Tensor]) -> list[float]:
+    found = []
+    at_once = BUFFER_PER_THREAD // _TINY
+    for start in range(0, len(tensors), at_once):
+        some = tensors[start : start + at_once]
+        values = foreach.joined(some).double()
+        lengths = torch.tensor(list(map(Tensor.numel, some)), device=values.device)
         found += torch.segment_reduce(values * values, "sum", lengths=lengths).tolist()
     return found
 
 
-def _checked_squares(tensors: Sequence[Tensor], sizes: list[int], on_host: bool) -> Floats:
+def _checked_squares(tensors: Sequence[Tensor]) -> Floats:
     """Except on CUDA, a norm in a wider dtype copies each tensor whole. So doubtful ones get a second look.
 
     A tensor of zeros needs none: the host can check for that at once, and a device sends the largest along.
     """
-    rough = _rough_norms(tensors, sizes)
-    norms = (
-        list(map(Tensor.item, rough))
-        if on_host
-        else torch.stack(rough + foreach.norms(tensors, order=inf)).tolist()
-    )
-    norms, largest = norms[: len(tensors)], norms[len(tensors) :]
-    found = np.array(list(map(mul, norms, norms)))
-    if min(norms) < _SMALLEST_SAFE_NORM or not isfinite(sum(norms)):
-        doubtful = [row for row, norm in enumerate(norms) if norm < _SMALLEST_SAFE_NORM or norm == inf]
-        if rows := [row for row in doubtful if (tensors[row].count_nonzero() if on_host else largest[row])]:
-            found[rows] = _exact_squares([tensors[row] for row in rows]).tolist()
+    rough = _rough_norms(tensors)
+    on_host = devices.is_host(tensors[0].device)
+    if on_host:
+        norms = list(map(Tensor.item, rough))
+    else:
+        norms, largest = torch.stack(rough + foreach.norms(tensors, order=inf)).view(2, -1).tolist()
+    doubtful = []
+    for row, norm in enumerate(norms):
+        is_out_of_range = norm < _SMALLEST_SAFE_NORM or norm == inf
+        if is_out_of_range and (tensors[row].count_nonzero() if on_host else largest[row]):
+            doubtful.append(row)
+    found = np.array([norm * norm for norm in norms])
+    if doubtful:
+        found[doubtful] = _exact_squares([tensors[row] for row in doubtful]).tolist()
     return found
 
 
-def _rough_norms(tensors: Sequence[Tensor], sizes: list[int]) -> list[Tensor]:
+def _rough_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
     """In float32, or in the tensors' own type if that is wider."""
     is_half = tensors[0].element_size() < 4  # In its own type, a norm would have three digits.
     dtype = torch.float32 if is_half else None
-    # A dot product is faster than a norm and uses all threads, but takes a call for each tensor.
-    least = 1 << 12 if is_half else 1 << 17
-    if max(sizes) < least:
+    least = _LEAST_FOR_HALF_DOT if is_half else _LEAST_FOR_DOT
+    is_large = [tensor.numel() >= least for tensor in tensors]
+    if not any(is_large):
         return foreach.norms(tensors, dtype)
-    is_large = [size >= least for size in sizes]
-    large, small = list(compress(tensors, is_large)), list(compress(tensors, map(not_, is_large)))
-    norms = iter(foreach.norms(small, dtype) if small else ())
-    dots = iter((_half_squares(large) if is_half else torch.stack(list(map(_dot, large)))).sqrt_())
-    return [next(dots if is_dot else norms) for is_dot in is_large]
+    large = list(compress(tensors, is_large))
+    small = list(compress(tensors, map(not_, is_large)))
+    large_squares = _half_squares(large) if is_half else torch.stack(list(map(_dot, large)))
+    of_large = iter(large_squares.sqrt_())
+    of_small = iter(foreach.norms(small, dtype) if small else ())
+    return [next(of_large if is_dot else of_small) for is_dot in is_large]
 
 
 def _dot(tensor: Tensor) -> Tensor:
     if not tensor.is_contiguous():
         return torch.linalg.vector_norm(tensor).square_()  # type: ignore[no-any-return]
-    return (flat := tensor.view(-1)).dot(flat)
+    flat = tensor.view(-1)
+    return flat.dot(flat)
 
 
 def _half_squares(tensors: Sequence[Tensor]) -> Tensor:
@@ -183,11 +192,9 @@ def _exact_squares(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _capacity(device: torch.device) -> int:
-    return (
-        min(BUFFER_PER_THREAD * torch.get_num_threads(), CPU_BUFFER)
-        if devices.is_host(device)
-        else ACCELERATOR_BUFFER
-    )
+    if devices.is_host(device):
+        return min(BUFFER_PER_THREAD * torch.get_num_threads(), CPU_BUFFER)
+    return ACCELERATOR_BUFFER
 
 
 def _cut(tensor: Tensor, capacity: int) -> Iterator[Tensor]:
@@ -196,8 +203,8 @@ def _cut(tensor: Tensor, capacity: int) -> Iterator[Tensor]:
         yield tensor
     elif tensor.is_contiguous():
         yield from tensor.view(-1).split(capacity)
-    elif rows := capacity // tensor[0].numel():
-        yield from tensor.split(rows)
+    elif tensor[0].numel() <= capacity:
+        yield from tensor.split(capacity // tensor[0].numel())
     else:
         for row in tensor:
             yield from _cut(row, capacity)
@@ -223,10 +230,8 @@ class _Workspace:
         self._rows, self._scratch = torch.empty(2, size, dtype=narrow, device=device).unbind()
         self._wide = torch.empty(size, dtype=torch.float64, device=device)
         self._exact = torch.zeros(4, pieces, dtype=narrow, device=device)
-        self._host_sums = np.empty((3, pieces)) if on_host else None
-        self._sums = (
-            self._wide.new_empty(3, pieces) if self._host_sums is None else torch.from_numpy(self._host_sums)
-        )
+        self._on_host = on_host
+        self._sums = self._wide.new_empty(3, pieces)
 
     def reduce(self, batch: slice, rows: Tensor, sizes: list[int]) -> None:
         shape = count, width = len(sizes), sizes[0]
@@ -236,7 +241,8 @@ class _Workspace:
         filled = rows
 
         # Short rows are padded: with their first element for the extremes, then with zeros for the sums.
-        if ragged := sizes[-1] < width:
+        is_ragged = sizes[-1] < width
+        if is_ragged:
             lengths = devices.upload(sizes, torch.int64, rows.device)
             padding = torch.arange(width, dtype=torch.int32, device=rows.device) >= lengths[:, None]
             filled = torch.where(padding, rows[:, :1], rows, out=scratch)
@@ -244,16 +250,16 @@ class _Workspace:
         torch.amax(filled, 1, out=high)
         torch.amin(filled, 1, out=low)
         torch.sum(torch.eq(rows, 0, out=scratch), 1, out=zeros)
-        if ragged:
+        if is_ragged:
             zeros.add_(lengths - width)
 
         torch.sum(wide.copy_(rows), 1, out=total)
         torch.sum(wide.abs_(), 1, out=abs_sum)
         # On the host it costs nothing to see that all is finite, and to save two passes.
-        if self._host_sums is None or not np.isfinite(self._host_sums[2, batch]).all():
+        if not (self._on_host and isfinite(sum(abs_sum.tolist()))):
             torch.sum(torch.abs(rows, out=scratch).lt_(inf), 1, out=nonfinite).neg_().add_(width)
         if count == 1:
-            torch.dot(flat := wide.view(-1), flat, out=sum_of_squares[0])
+            torch.dot(wide[0], wide[0], out=sum_of_squares[0])
         else:
             torch.sum(wide.mul_(wide), 1, out=sum_of_squares)
 
@@ -269,9 +275,8 @@ class _Workspace:
 
     def side_by_side(self, pieces: list[Tensor], sizes: list[int]) -> Tensor:
         # A single copy that both leaves MPS and casts gives garbage, up to torch 2.13.
-        pieces = (
-            pieces if pieces[0].device == self._rows.device else [p.to(self._rows.device) for p in pieces]
-        )
+        if pieces[0].device != self._rows.device:
+            pieces = [piece.to(self._rows.device) for piece in pieces]
         first, width = pieces[0], sizes[0]
         is_usable = first.dtype == self._rows.dtype and first.is_contiguous()
         if len(pieces) == 1 and is_usable and type(first) in (Tensor, torch.nn.Parameter):

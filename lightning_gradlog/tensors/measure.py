@@ -15,7 +15,6 @@ from . import kernel_torch, kernels
 from .kernels import Kernel
 from .measurement import ALL, Measurement, Rows
 from .moments import BINS, RECORD, SQUARES, SUM, ZEROS
-from .pending import fetch
 
 _PLAIN = {Tensor, nn.Parameter}
 _kind = attrgetter("layout", "is_nested", "dtype", "device")
@@ -113,8 +112,7 @@ def measure_products(left: Sequence[Tensor | None], right: Sequence[Tensor | Non
 
 def moments_of(tensors: Sequence[Tensor | None]) -> Floats:
     """Measure and fetch at once."""
-    fetch([measurement := measure(tensors)])
-    return measurement.table
+    return measure(tensors).table
 
 
 def _sorted(
@@ -131,13 +129,14 @@ def _sorted(
         if tensor is None:
             absent.append(row)
             continue
-        if not (is_packed := _is_packed(tensor)):
+        is_packed = _is_packed(tensor)
+        if not is_packed:
             tensor, counts[row] = _stored_values(tensor)
             is_packed = _is_packed(tensor)
             if counts[row]:
                 implicit_zeros[row] = counts[row]
-        if count := tensor.numel():
-            counts[row] += count
+        if tensor.numel():
+            counts[row] += tensor.numel()
             by_kind[tensor.dtype, tensor.is_cpu or tensor.device, is_packed][row] = tensor
     groups = []
     for (*_, is_packed), group in by_kind.items():

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..schema import Floats, Integers, Mask
 from . import devices, moments
 from .moments import COUNT, EXTREMES, NONFINITE, SEEN, SQUARES, SUMS
-from .pending import Part, Pending
+from .pending import Part, Pending, fetch
 
 # Rows of a table: all of them, or some.
 Rows = slice | Sequence[int] | Integers
@@ -50,6 +50,7 @@ class Measurement(Pending):
 
     @cached_property
     def table(self) -> Floats:
+        fetch([self])
         table = self._table_of(self.parts)
         if self._has_norms_only:
             table[:, NONFINITE] = ~np.isfinite(table[:, SQUARES])
@@ -85,10 +86,12 @@ class Measurement(Pending):
                 _merge_on_device(table, rows, columns, part.on_device.to(device))
         size, with_bins, has_norms_only = len(known), self._with_bins, self._has_norms_only
         whole = Measurement([0] * size, range(size), with_bins=with_bins, has_norms_only=has_norms_only)
-        dist.all_reduce(sums := (table[:, SUMS] / divisors).contiguous())
+        sums = (table[:, SUMS] / divisors).contiguous()
+        dist.all_reduce(sums)
         whole.add_sums(ALL, SUMS, sums)
         if not has_norms_only:
-            dist.all_reduce(extremes := table[:, EXTREMES].contiguous(), dist.ReduceOp.MAX)
+            extremes = table[:, EXTREMES].contiguous()
+            dist.all_reduce(extremes, dist.ReduceOp.MAX)
             whole.add_records(ALL, extremes)
         return whole
 

@@ -15,8 +15,9 @@ from numpy.typing import ArrayLike, NDArray
 from .. import bins
 from ..schema import STATS, Floats
 
+WIDTH = 9
 # SEEN is above zero once any tensor has been merged in. It tells "no gradient" from "no elements".
-MAX, NEG_MIN, SUM, SQUARES, ABS_SUM, ZEROS, NONFINITE, SEEN, COUNT = range(WIDTH := 9)
+MAX, NEG_MIN, SUM, SQUARES, ABS_SUM, ZEROS, NONFINITE, SEEN, COUNT = range(WIDTH)
 # A kernel gives so many of these columns.
 RECORD = SEEN
 # A table may go on with the counts of a histogram, which merge as the other sums do.
@@ -37,7 +38,8 @@ def merge_into(table: Floats, owners: ArrayLike | slice, records: Floats) -> Non
         sums[owners] += records[:, SUMS]
         extremes[owners] = np.maximum(extremes[owners], records[:, EXTREMES])
     else:
-        np.add.at(sums, rows := np.asarray(owners, dtype=np.intp), records[:, SUMS])
+        rows = np.asarray(owners, dtype=np.intp)
+        np.add.at(sums, rows, records[:, SUMS])
         np.maximum.at(extremes, rows, records[:, EXTREMES])
 
 

@@ -67,7 +67,8 @@ def fetch(results: Iterable[Pending], *, wait: bool = True) -> list[Download]:
                 by_device[part.on_device.device][part] = part.on_device.reshape(-1)
     downloads = []
     for parts in by_device.values():
-        downloads.append(download := Download(torch.cat(list(parts.values())), wait=wait))
+        download = Download(torch.cat(list(parts.values())), wait=wait)
+        downloads.append(download)
         start = 0
         for part in parts:
             start = part.send_with(download, start)
@@ -82,9 +83,11 @@ class Numbers(Pending):
         self._numbers: list[Any] = list(numbers)
         on_devices: dict[object, dict[int, Tensor]] = {}
         for place, number in enumerate(self._numbers):
-            if isinstance(number, Tensor):
-                self._numbers[place] = number = on_host_if_free(number)
-            if isinstance(number, Tensor):
+            if not isinstance(number, Tensor):
+                continue
+            if devices.is_host(number.device):
+                self._numbers[place] = on_host_if_free(number)
+            else:
                 on_devices.setdefault((number.device, number.dtype), {})[place] = number.detach().reshape(())
         for group in on_devices.values():
             self.parts.append(Part(list(group), devices.as_float64(torch.stack(list(group.values())).real)))

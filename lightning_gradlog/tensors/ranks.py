@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..schema import Floats
 from . import devices, moments, sharding
 from .measurement import ALL, Measurement
-from .pending import Numbers, fetch
+from .pending import Numbers
 
 T = TypeVar("T")
 Key = TypeVar("Key", bound=Hashable)
@@ -60,8 +60,7 @@ class Ranks:
         rows, with_bins = len(table), table.shape[1] > moments.WIDTH
         own = Measurement([0] * rows, range(rows), with_bins=with_bins, has_norms_only=not extremes)
         own.add_records(ALL, table)
-        fetch([whole := own.merged(copies, self._device)])
-        return whole.table
+        return own.merged(copies, self._device).table
 
     def reduce(self, values: Floats, operation: Any) -> Floats:
         tensor = torch.tensor(values, dtype=torch.float64, device=self._device)

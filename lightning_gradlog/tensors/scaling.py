@@ -43,6 +43,7 @@ def loss_scale(scaler: Any, device: Callable[[], torch.device]) -> Tensor | None
     """
     if scaler is None or not scaler.is_enabled():
         return None
-    if isinstance(scale := getattr(scaler, "_scale", None), Tensor):
+    scale = getattr(scaler, "_scale", None)
+    if isinstance(scale, Tensor):
         return scale.detach().clone()
     return cast(Tensor, scaler.scale(torch.ones((), dtype=torch.float32, device=device())))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 
 class Spread(NamedTuple):
@@ -83,20 +84,18 @@ def copies_of(tensor: Any) -> tuple[int, bool]:
 
 def keeps_replicas_equal(model: nn.Module) -> bool:
     """Not under local SGD, or a DDP that spans only some ranks."""
-    wrappers: list[Any] = [m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
+    wrappers = _modules_of(model, DistributedDataParallel)
     states = [state for ddp in wrappers for _, state in getattr(ddp, "_comm_hooks", ())]
     is_local = any(hasattr(state, "start_localSGD_iter") for state in states)
-    return not is_local and all(
-        ddp.process_group.size() == torch.distributed.get_world_size() for ddp in wrappers
-    )
+    spans_all = all(ddp.process_group.size() == torch.distributed.get_world_size() for ddp in wrappers)
+    return spans_all and not is_local
 
 
 def left_to_each_rank(model: nn.Module) -> set[int]:
     """The `id`s of the parameters that DDP has been told to ignore."""
-    wrappers = [m for m in model.modules() if isinstance(m, nn.parallel.DistributedDataParallel)]
     return {
         id(p)
-        for ddp in wrappers
+        for ddp in _modules_of(model, DistributedDataParallel)
         for name, p in ddp.module.named_parameters()
         if name in ddp.parameters_to_ignore
     }
@@ -145,8 +144,8 @@ def _awaited(tensor: Any) -> Any:
 
 def is_parallel(model: nn.Module) -> bool:
     """Whether the model is one that all ranks train together."""
-    wrappers = (nn.parallel.DistributedDataParallel, _fsdp1_class(), deepspeed_class())
-    return any(isinstance(m, wrappers) for m in model.modules()) or any(map(is_dtensor, model.parameters()))
+    wrappers = _modules_of(model, (DistributedDataParallel, _fsdp1_class(), deepspeed_class()))
+    return bool(wrappers) or any(map(is_dtensor, model.parameters()))
 
 
 def joins_uneven_inputs(model: nn.Module) -> bool:
@@ -155,18 +154,17 @@ def joins_uneven_inputs(model: nn.Module) -> bool:
 
 def reshard(model: nn.Module) -> None:
     """After a forward without a backward, FSDP2 leaves gathered stand-ins in place of its parameters."""
-    for module in model.modules():
-        if isinstance(module, loaded("torch.distributed.fsdp", "FSDPModule")):
-            module.reshard()
+    for module in _modules_of(model, _fsdp2_class()):
+        module.reshard()
 
 
 def flat_shards(model: nn.Module) -> dict[int, FlatShard]:
     """By the `id` of each parameter that `FullyShardedDataParallel` has flattened."""
     found: dict[int, FlatShard] = {}
-    wrappers: list[Any] = [module for module in model.modules() if isinstance(module, _fsdp1_class())]
-    for wrapper in wrappers:
+    for wrapper in _modules_of(model, _fsdp1_class()):
         # FSDP has no public way to ask for the original shapes without gathering the parameters.
-        if (flat := wrapper._flat_param) is None:
+        flat = wrapper._flat_param
+        if flat is None:
             continue
         if flat._params is None:
             raise ValueError(
@@ -174,24 +172,23 @@ def flat_shards(model: nn.Module) -> dict[int, FlatShard]:
                 "layers to log. Pass use_orig_params=True."
             )
         group = wrapper.process_group
-        spread = (
-            Spread() if wrapper.sharding_strategy.name == "NO_SHARD" else Spread(group.size(), group.rank())
-        )
-        found |= {
-            id(p): FlatShard(shape, spread, flat) for p, shape in zip(flat._params, flat._shapes, strict=True)
-        }
+        spread = Spread(group.size(), group.rank())
+        if wrapper.sharding_strategy.name == "NO_SHARD":
+            spread = Spread()
+        for parameter, shape in zip(flat._params, flat._shapes, strict=True):
+            found[id(parameter)] = FlatShard(shape, spread, flat)
     return found
 
 
 def tensor_parallel_group(model: nn.Module) -> Any:
     """The process group of the ranks that work on the same batch, or None if this rank has its own."""
-    has_fsdp = any(isinstance(m, loaded("torch.distributed.fsdp", "FSDPModule")) for m in model.modules())
+    has_fsdp = bool(_modules_of(model, _fsdp2_class()))
     tensors: list[Any] = [parameter for parameter in model.parameters() if is_dtensor(parameter)]
     for mesh in dict.fromkeys(tensor.device_mesh for tensor in tensors):
-        named = [
-            dim for dim, name in enumerate(mesh.mesh_dim_names or ()) if name in ("tensor_parallel", "tp")
-        ]
-        if (named or not has_fsdp) and mesh.size(dim := named[0] if named else mesh.ndim - 1) > 1:
+        names = mesh.mesh_dim_names or ()
+        named = [dim for dim, name in enumerate(names) if name in ("tensor_parallel", "tp")]
+        dim = named[0] if named else mesh.ndim - 1
+        if (named or not has_fsdp) and mesh.size(dim) > 1:
             return mesh.get_group(dim)
     return None
 
@@ -222,3 +219,11 @@ def deepspeed_class() -> Any:
 
 def _fsdp1_class() -> Any:
     return loaded("torch.distributed.fsdp", "FullyShardedDataParallel")
+
+
+def _fsdp2_class() -> Any:
+    return loaded("torch.distributed.fsdp", "FSDPModule")
+
+
+def _modules_of(model: nn.Module, kind: Any) -> list[Any]:
+    return [module for module in model.modules() if isinstance(module, kind)]

@@ -95,9 +95,6 @@ class SplitMeasurement(Measurement):
         table[self._whole_rows] = wholes
         return table
 
-    def squares(self) -> Floats:
-        return self.table[:, moments.SQUARES]
-
     def sizes(self, rows: Integers) -> tuple[Floats, Mask]:
         return self.table[rows, COUNT], self.table[rows, SEEN] > 0
 

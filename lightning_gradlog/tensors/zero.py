@@ -20,7 +20,8 @@ def partitions_of(model: nn.Module) -> "Partitions | None":
             )
         return None
     engine: Any = model
-    if obstacle := _obstacle(engine):
+    obstacle = _obstacle(engine)
+    if obstacle:
         raise ValueError(
             f"Gradients cannot be logged under DeepSpeed {obstacle}. Use ZeRO stage 1, 2 or 3 without that, "
             "or remove the callback."
@@ -30,6 +31,7 @@ def partitions_of(model: nn.Module) -> "Partitions | None":
 
 def _obstacle(engine: Any) -> str | None:
     optimizer, kind = engine.optimizer, type(engine.optimizer).__name__
+    inner = type(engine.basic_optimizer).__name__
     offloads = "cpu_offload", "offload_optimizer", "offload_param"
     obstacles = {
         "without ZeRO, for which 'ddp' is the same": not engine.zero_optimization_stage(),
@@ -41,8 +43,7 @@ def _obstacle(engine: Any) -> str | None:
         ),
         "with `grad_accum_dtype` in float32 at stage 1, though they can at stage 2": kind == "BF16_Optimizer",
         f"with its {kind}": kind not in ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3"),
-        "with Muon, which puts updates in their place": "muon"
-        in type(engine.basic_optimizer).__name__.lower(),
+        "with Muon, which puts updates in their place": "muon" in inner.lower(),
         "with expert, tensor, sequence or pipeline parallelism": (
             engine.has_moe_layers or engine.dp_world_size != dist.get_world_size()
         ),

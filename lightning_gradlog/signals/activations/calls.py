@@ -61,13 +61,8 @@ class Calls:
         calls.measurements.append(measure([local], bin_unit=self._bin_unit(key.kind)))
         if self._is_saved(key.module):
             calls.tensors.append(local.detach().to("cpu", copy=True))
-        if (
-            is_relu
-            and local.dim() > 1
-            and local.numel()
-            and local.layout is torch.strided
-            and not local.is_nested
-        ):
+        is_dense = local.layout is torch.strided and not local.is_nested
+        if is_relu and is_dense and local.dim() > 1 and local.numel():
             # In three dimensions, channels come second after a convolution and last after a linear layer.
             for axis in (1, 2) if local.dim() == 3 else (1,):
                 peaks = local.amax([dim for dim in range(local.dim()) if dim != axis])
@@ -79,7 +74,8 @@ class Calls:
 
     def add_gradient(self, key: Key, gradient: Tensor, doubtful: bool, token: object, again: bool) -> None:
         """With `again`, the graph is kept, and another backward may add to this very gradient."""
-        if earlier := self._open_gradients.pop((token, doubtful), None):
+        earlier = self._open_gradients.pop((token, doubtful), None)
+        if earlier:
             gradient = earlier[1] + gradient
         if again:
             self._open_gradients[token, doubtful] = key, gradient.to(_summable(gradient.dtype), copy=True)

@@ -49,12 +49,8 @@ class Activations(Signal):
     def select(self, selection: Selection) -> None:
         is_first = not hasattr(self, "selection")
         super().select(selection)
-        if (
-            is_first
-            and selection.modules
-            and self.loop.ranks.rank == 0
-            and has_compiled_parts(self.loop.model)
-        ):
+        may_warn = is_first and self.loop.ranks.rank == 0
+        if may_warn and selection.modules and has_compiled_parts(self.loop.model):
             warn(_RUNS_EAGERLY)
 
     def start_window(self) -> None:
@@ -111,16 +107,7 @@ class Activations(Signal):
     def _finish(self, step: Step, calls: Calls) -> None:
         ranks, records, scale = self.loop.ranks, calls.records(), step.totals.scale
         if ranks.size > 1:
-            records |= {
-                Key("number", name): moments.counting(1, value) for name, value in step.rank_means.items()
-            }
-            records |= {Key("flag", name): moments.counting(1) for name in step.rank_flags}
-            records = self._merge_ranks(records)
-            step.rank_means = {
-                k.module: float(r[SUM] / r[COUNT]) for k, r in records.items() if k.kind == "number"
-            }
-            step.rank_flags = {key.module for key in records if key.kind == "flag"}
-            records = {key: record for key, record in records.items() if key.kind not in ("number", "flag")}
+            records = self._merge_with_scalars(step, records)
         for key in [key for key in records if key.kind == "unreached"]:
             records.setdefault(key._replace(kind="output_grad"), records.pop(key))
         self._hooks.called.update(key.module for key in records)
@@ -128,25 +115,47 @@ class Activations(Signal):
         divisors = {"input": 1, "output": 1, "output_grad": (1 if scale is None else scale) * ranks.batches}
         ordered = calls.in_order(records, [entry.name for entry in step.selection.modules])
         for kind in MODULE_KINDS:
-            if keys := [key for key in ordered if key.kind == kind]:
+            keys = [key for key in ordered if key.kind == kind]
+            if keys:
                 table = moments.stacked([records[key] for key in keys], with_bins=self._has_bins)
                 step.add_statistics(kind, [key.name for key in keys], moments.divided(table, divisors[kind]))
         for key, tensor in calls.tensors():
-            if self._serves_functions:
-                values = TensorPart(key.kind, key.name, tensor).divided(divisors[key.kind]).tensor
-                step.activations.setdefault((key.kind, key.name), []).append(values)
-            if not step.selection.is_saved(key.module):
-                continue
-            # Nothing tells along which axis a tensor-parallel activation is split, so its parts stay apart.
-            name = f"{key.name}@tp{ranks.rank_in_batch}" if self._is_split(key) else key.name
-            if self._is_split(key) or ranks.rank_in_batch == 0:
-                step.tensor_parts.append(TensorPart(key.kind, name, tensor).divided(divisors[key.kind]))
+            self._hand_on(step, key, tensor, divisors[key.kind])
         # Records are in the order of their calls.
         spoiled = (
             key for key, record in records.items() if key.kind == "output" and np.isnan(record[ABS_SUM])
         )
         step.first_nan_output = next((key.module for key in spoiled), None)
         step.evidence.units.update(calls.units())
+
+    def _hand_on(self, step: Step, key: Key, tensor: Tensor, divisor: float) -> None:
+        """To the user's own statistics, and to `save_tensors`."""
+        part = TensorPart(key.kind, key.name, tensor).divided(divisor)
+        if self._serves_functions:
+            step.activations.setdefault((key.kind, key.name), []).append(part.tensor)
+        if not step.selection.is_saved(key.module):
+            return
+        rank_in_batch = self.loop.ranks.rank_in_batch
+        # Nothing tells along which axis a tensor-parallel activation is split, so its parts stay apart.
+        if self._is_split(key):
+            step.tensor_parts.append(part._replace(name=f"{key.name}@tp{rank_in_batch}"))
+        elif rank_in_batch == 0:
+            step.tensor_parts.append(part)
+
+    def _merge_with_scalars(self, step: Step, records: dict[Key, Floats]) -> dict[Key, Floats]:
+        for name, value in step.rank_means.items():
+            records[Key("number", name)] = moments.counting(1, value)
+        for name in step.rank_flags:
+            records[Key("flag", name)] = moments.counting(1)
+        step.rank_means, step.rank_flags, merged = {}, set(), {}
+        for key, record in self._merge_ranks(records).items():
+            if key.kind == "number":
+                step.rank_means[key.module] = float(record[SUM] / record[COUNT])
+            elif key.kind == "flag":
+                step.rank_flags.add(key.module)
+            else:
+                merged[key] = record
+        return merged
 
     def _merge_ranks(self, records: dict[Key, Floats]) -> dict[Key, Floats]:
         ranks = self.loop.ranks
