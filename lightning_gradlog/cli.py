@@ -6,10 +6,10 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO
 
 from .arguments import parser
-from .notices import GradlogWarning, ProgressBar, import_extra, say
+from .notices import GradlogWarning, import_extra, say
 
 if TYPE_CHECKING:
     from .storage.contents import LogContents
@@ -87,32 +87,41 @@ def _check(logs: Iterable["LogContents"]) -> int:
 
 
 def _export(options: argparse.Namespace) -> None:
-    from .analysis.filters import why_no_column
-    from .analysis.parts import own_stats_of
+    from .analysis.samples import Samples
     from .report import export
-    from .schema import STATS
+    from .report.page.write import write_page
+    from .report.tensors import as_table
+    from .report.workbook.data_sheets import wide_sheets
+    from .report.workbook.write import write_workbook
+    from .report.workbook.xlsx.book import write_book
+    from .schema import DEFAULT_STATS
     from .storage import files
 
     path = files.normalize(options.output)
-    delimiters = export.delimiters_for(path, options.sep, options.decimal)
-    _check_export_options(options, export.suffix_of(path))
+    suffix, delimiters = export.suffix_of(path), export.delimiters_for(path, options.sep, options.decimal)
+    _check_export_options(options, suffix)
     log = _open(options.path, None if options.tensor else options)
+    samples = Samples(log)
     for stat in options.stat:
-        if stat not in (*STATS, "cosine", *own_stats_of(log)):
-            raise ValueError(why_no_column(stat, own_stats_of(log)))
-    export.refuse_to_overwrite_a_log(log, path)
-    with _writing(options.output) as progress:
+        samples.check_stat(stat)
+    export.refuse_to_overwrite_a_log(path, log.location)
+    with _writing(options.output) as file:
         if options.tensor:
             kind = options.kind[0] if options.kind else "grad"
-            export.export_tensor(log, path, options.tensor, options.step, kind, delimiters, progress)
+            title, wide, digits = as_table(options.tensor, log.tensor(options.tensor, options.step, kind))
+            if delimiters:
+                export.write_delimited(file, title, wide, digits, delimiters)
+            else:
+                write_book(file, wide_sheets(f"{kind} {options.tensor}", wide, digits, title=title))
         elif delimiters:
-            export.export_table(log, path, options.kind, options.stat, delimiters, progress)
-        elif export.suffix_of(path) == ".html":
-            export.export_page(log, path)
-        elif export.suffix_of(path) == ".parquet":
-            export.export_rows(log, path, options.stat)
+            wide = export.side_by_side(samples, options.kind, options.stat)
+            export.write_delimited(file, "global_step", wide, "%.9g", delimiters)
+        elif suffix == ".html":
+            write_page(log, file)
+        elif suffix == ".parquet":
+            export.write_parquet(file, log.rows, options.stat)
         else:
-            export.export_workbook(log, path, options.stat, progress)
+            write_workbook(log, file, options.stat or log.metadata.settings.get("stats") or DEFAULT_STATS)
 
 
 def _check_export_options(options: argparse.Namespace, suffix: str) -> None:
@@ -136,16 +145,15 @@ def _runs(options: argparse.Namespace) -> int:
     from .report import export, runs as report
     from .runs import as_frame, open_runs, run_records
     from .storage import files
-    from .storage.contents import LogContents
 
     folder = files.normalize(options.path)
     with _reading(folder):
         logs = open_runs(folder, options.ignore)
     runs = run_records(logs)
     if options.output:
-        export.refuse_to_overwrite_a_log(LogContents(), files.normalize(options.output))
-        with _writing(options.output):
-            export.export_frame(as_frame(runs), files.normalize(options.output), "Runs")
+        export.refuse_to_overwrite_a_log(files.normalize(options.output))
+        with _writing(options.output) as file:
+            export.write_runs(file, as_frame(runs), options.output)
     else:
         say(report.as_json(runs) if options.json else report.as_text(runs, folder))
     return _check(logs.values()) if options.check else 0
@@ -154,22 +162,21 @@ def _runs(options: argparse.Namespace) -> int:
 def _plot(options: argparse.Namespace) -> None:
     import_extra("matplotlib", "plot")
     from .report import plots
-    from .storage import files
 
     if not options.output.lower().endswith(plots.FORMATS):
         raise ValueError(f"Cannot tell the format of {options.output}. End its name in .png, .svg or .pdf.")
     if len(options.kind) > 1:
         raise ValueError("A plot shows one kind. Give --kind once, and run the command again for another.")
     figure = plots.draw(_open(options.path, options))
-    with _writing(options.output):
-        plots.save(figure, files.normalize(options.output))
+    with _writing(options.output) as file:
+        plots.save(figure, file, options.output.rpartition(".")[2].lower())
 
 
 def _compare(options: argparse.Namespace) -> None:
     from .analysis.compare import compare
     from .analysis.overview import Overview
     from .report.compare import as_text
-    from .storage import files
+    from .report.page.write import write_comparison
 
     if options.output is not None and not options.output.lower().endswith(".html"):
         raise ValueError(f"A comparison is written as a web page. End the name {options.output} in .html.")
@@ -177,11 +184,9 @@ def _compare(options: argparse.Namespace) -> None:
     comparison = compare(a, b, options.tolerance)
     if options.output is None:
         say(as_text(comparison, in_full=options.all))
-        return
-    from .report.page.write import write_comparison
-
-    with _writing(options.output), files.replacing(files.normalize(options.output)) as file:
-        write_comparison(comparison, file)
+    else:
+        with _writing(options.output) as file:
+            write_comparison(comparison, file)
 
 
 def _open(path: str, filters: argparse.Namespace | None, *, only_rms: bool = False) -> "LogContents":
@@ -211,14 +216,16 @@ def _reading(path: str) -> Iterator[None]:
 
 
 @contextmanager
-def _writing(path: str) -> Iterator[Callable[[int, int], None]]:
-    """A progress bar that appears once the work proves to be long, and a line when it is done."""
-    with ProgressBar("Writing", " cells") as bar:
-        try:
-            yield bar.show
-        except OSError as error:
-            fix = "Close it if it is open in another program, or choose another place."
-            raise OSError(f"Cannot write {path}: {error.strerror or error}. {fix}") from error
+def _writing(path: str) -> Iterator[BinaryIO]:
+    """The file appears whole or not at all."""
+    from .storage import files
+
+    try:
+        with files.replacing(files.normalize(path)) as file:
+            yield file
+    except OSError as error:
+        fix = "Close it if it is open in another program, or choose another place."
+        raise OSError(f"Cannot write {path}: {error.strerror or error}. {fix}") from error
     say(f"Wrote {path}")
 
 

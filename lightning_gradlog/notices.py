@@ -52,15 +52,12 @@ class ProgressBar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0
     _lock = RLock()
 
-    def __init__(self, title: str, unit: str) -> None:
+    def __init__(self, title: str, unit: str, total: int) -> None:
         is_open = sys.stderr is not None and not getattr(sys.stderr, "closed", False)
+        disable = None if is_open else True  # None: unless it goes to a terminal.
         super().__init__(
-            desc=title, unit=unit, unit_scale=True, delay=1, leave=False, disable=None if is_open else True
+            desc=title, total=total, unit=unit, unit_scale=True, delay=1, leave=False, disable=disable
         )
-
-    def show(self, done: int, total: int) -> None:
-        self.total = total
-        self.update(done - self.n)
 
 
 def counted(number: int, noun: str) -> str:

@@ -8,29 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from .analysis.filters import cosine_rows, narrowed, why_absent, why_no_column
-from .analysis.grid import in_model_order, in_scalar_order, pivot
+from .analysis.filters import narrowed
 from .analysis.groups import GroupSummary
-from .analysis.histograms import magnitudes_of, one_histogram
+from .analysis.histograms import Magnitudes, one_histogram
+from .analysis.layers import layer_table
 from .analysis.overview import Overview
 from .analysis.parameters import parameter_frame
-from .analysis.parts import own_rows, own_stats_of, part_frame
+from .analysis.parts import part_frame
+from .analysis.roles import block_frame
+from .analysis.samples import Samples
 from .globs import TextPatterns
 from .notices import import_extra
 from .report.notebook import as_html
-from .schema import (
-    FINDING_COLUMNS,
-    INCIDENTS,
-    KINDS,
-    LOSSES,
-    ROWS,
-    SCALARS,
-    STATS,
-    STEPS,
-    TABLES,
-    Check,
-    Finding,
-)
+from .schema import FINDING_COLUMNS, INCIDENTS, LOSSES, ROWS, SCALARS, STATS, STEPS, TABLES, Check, Finding
 from .storage import files
 from .storage.contents import LogContents
 from .storage.metadata import Metadata
@@ -99,22 +89,11 @@ class Run:
 
     def wide(self, stat: str, kind: str = "grad") -> pd.DataFrame:
         """One statistic, with a row per step and a column per name, in model order."""
-        if stat == "cosine":
-            rows = cosine_rows(self._contents, kind)
-            return pivot(rows, stat, in_model_order(self._contents, rows, kind))
-        own = own_stats_of(self._contents)
-        if stat not in (*STATS, "numel", "status", *own):
-            raise ValueError(why_no_column(stat, own))
-        rows = self.frame.loc[
-            self.frame["kind"] == kind, ["global_step", "name", "rms" if stat in own else stat]
-        ]
-        if kind not in KINDS or (rows.empty and len(self.frame)):
-            raise ValueError(why_absent(kind, list(self.frame["kind"].unique())))
-        names = in_model_order(self._contents, rows, kind)
-        if stat in own:
-            wide = pivot(own_rows(self._contents, kind, stat), "value", names)
-            return wide.reindex(index=pd.Index(rows["global_step"].unique(), name="global_step"))
-        return pivot(rows, stat, names)
+        samples = Samples(self._contents)
+        if stat in (*STATS, "numel", "status"):
+            return samples.grid(kind).cells(stat)
+        wide = samples.wide(kind, stat).as_frame()
+        return wide.dropna(how="all").dropna(how="all", axis=1) if stat == "cosine" else wide
 
     def parts(self, name: str, stat: str = "rms", kind: str = "grad") -> pd.DataFrame:
         """One statistic of a tensor's experts, heads or other parts: a row per step and a column per part."""
@@ -123,8 +102,7 @@ class Run:
     @cached_property
     def scalars(self) -> pd.DataFrame:
         """A row per step: `loss`, `lr`, `grad_norm`, `loss_scale` and whatever the module logged."""
-        rows = self._contents.scalars
-        return pivot(rows, "value", in_scalar_order(list(rows["name"].unique())))
+        return Samples(self._contents).scalars.as_frame()
 
     @cached_property
     def steps(self) -> pd.DataFrame:
@@ -144,9 +122,8 @@ class Run:
         rows = self._contents.table(INCIDENTS).drop_duplicates("global_step", keep="last")
         indices = [[int(index) for index in text.split()] for text in rows["indices"]]
         rows = rows.assign(indices=pd.Series(indices, rows.index, object)).astype({"skipped": bool})
-        return rows[["global_step", "epoch", "reason", "skipped", "indices", "message"]].reset_index(
-            drop=True
-        )
+        columns = ["global_step", "epoch", "reason", "skipped", "indices", "message"]
+        return rows[columns].reset_index(drop=True)
 
     def incident(self, step: int, *, weights_only: bool = True) -> "Incident":
         """A saved step, with its `batches`, the guilty `rows`, their `indices`, and `restore`. Imports torch.
@@ -170,15 +147,21 @@ class Run:
 
     def underflow(self, kind: str = "grad") -> pd.DataFrame:
         """For each name, the share of its nonzero values that are too small for float16 and for float8."""
-        return magnitudes_of(self._contents, kind).underflow().drop(columns="values")
+        return Magnitudes(self._contents, kind).underflow().drop(columns="values")
 
     def layers(self, kind: str = "grad") -> pd.DataFrame:
         """A row per name: its `block` and `role`, its status, its RMS over the run, and its findings."""
-        return Overview(self._contents).layer_frame(kind)
+        samples, rows = Samples(self._contents), []
+        for layer in layer_table(samples, kind).layers:
+            block, role, _ = samples.layout.place(layer.name)
+            rows.append((layer.name, block, role, layer.verdict, *layer.figures, tuple(layer.findings)))
+        figures = ["first", "median", "last", "largest", "update_rms", "update_ratio"]
+        frame = pd.DataFrame(rows, columns=["name", "block", "role", "status", *figures, "findings"])
+        return frame.astype(dict.fromkeys(figures, "float64")).set_index("name")
 
     def blocks(self, stat: str = "rms", kind: str = "grad") -> pd.DataFrame:
         """One statistic's median over the steps, with a row per block and a column per role."""
-        return Overview(self._contents).block_frame(stat, kind)
+        return block_frame(Samples(self._contents), kind, stat)
 
     @cached_property
     def groups(self) -> pd.DataFrame:

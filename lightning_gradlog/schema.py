@@ -119,6 +119,10 @@ class Table:
         return [column for column, own in self.dtypes.items() if own == dtype]
 
     def empty(self) -> pd.DataFrame:
+        return self._empty.copy()
+
+    @cached_property
+    def _empty(self) -> pd.DataFrame:
         return pd.DataFrame({column: pd.Series(dtype=dtype) for column, dtype in self.dtypes.items()})
 
     def line(self, *values: Any) -> str:
@@ -198,7 +202,7 @@ class Statistics(NamedTuple):
         return ROWS
 
     def lines(self, step: int, epoch: int) -> list[str]:
-        columns = map(_name_cell, self.names), self.status, self.numel, *self.stats.T.tolist()
+        columns = map(name_cell, self.names), self.status, self.numel, *self.stats.T.tolist()
         lines = list(
             map(f"{step},{epoch},{self.kind},%s,%s,%d,{_MEASURED}\n".__mod__, zip(*columns, strict=True))
         )
@@ -221,7 +225,7 @@ class Histograms(NamedTuple):
         return HISTOGRAMS
 
     def lines(self, step: int, epoch: int) -> list[str]:
-        cells = zip(map(_name_cell, self.names), bins.as_texts(self.counts), strict=True)
+        cells = zip(map(name_cell, self.names), bins.as_texts(self.counts), strict=True)
         return [f"{step},{epoch},{self.kind},{name},{counts}\n" for name, counts in cells]
 
 
@@ -248,7 +252,7 @@ class PartRows(NamedTuple):
     def lines(self, step: int, epoch: int) -> list[str]:
         lines = []
         for name, stat, value, noun, parts in self.rows:
-            start = f"{step},{epoch},{self.kind},{_name_cell(name)},{_name_cell(stat)},{float(value)!r}"
+            start = f"{step},{epoch},{self.kind},{name_cell(name)},{name_cell(stat)},{float(value)!r}"
             for first in range(0, max(len(parts), 1), _PARTS_IN_A_LINE):
                 values = tuple(parts[first : first + _PARTS_IN_A_LINE].tolist())
                 lines.append(f"{start},{first},{noun or NOT_SPLIT}{' %.6g' * len(values) % values}\n")
@@ -285,16 +289,18 @@ def unescape_name(cell: str) -> str:
 
 
 @lru_cache(maxsize=1 << 16)
-def _name_cell(name: str) -> str:
+def name_cell(name: str, separator: str = ",") -> str:
     cell = escape_name(name)
-    return '"' + cell.replace('"', '""') + '"' if re.search('[",;]', cell) else cell
+    if any(sign in cell for sign in f'",;{separator}'):
+        return '"' + cell.replace('"', '""') + '"'
+    return cell
 
 
 def _float_cell(value: float | None) -> str:
     return "" if value is None else repr(value if type(value) is int else float(value))
 
 
-_CELLS: dict[Any, Any] = {str: _name_cell, "int64": "%d".__mod__, "float64": _float_cell}
+_CELLS: dict[Any, Any] = {str: name_cell, "int64": "%d".__mod__, "float64": _float_cell}
 
 # Nine digits give back a float32 exactly. NaN is written as `nan`; a missing number is an empty cell.
 _MEASURED = "%.9g," * (len(STATS) - 1) + "%d"
@@ -306,7 +312,7 @@ def row_line(
     step: int, epoch: int, kind: str, name: str, status: str, numel: int, stats: Iterable[float]
 ) -> str:
     numbers = _MISSING if status == "no_grad" else _MEASURED % tuple(stats) if numel else _NO_ELEMENTS
-    return f"{step},{epoch},{kind},{_name_cell(name)},{status},{numel},{numbers}\n"
+    return f"{step},{epoch},{kind},{name_cell(name)},{status},{numel},{numbers}\n"
 
 
 def frame_lines(table: Table, frame: pd.DataFrame) -> list[str]:

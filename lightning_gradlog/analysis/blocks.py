@@ -53,6 +53,11 @@ class Layout:
         place = self._places.get(name) or self._locate(name, is_module=bool(self._axes) or "[" in name)
         return place if self._has_stacks else place._replace(is_stacked=True)
 
+    def role_of(self, name: str) -> str:
+        """A tensor outside any stack is a role of its own."""
+        place = self.place(name)
+        return place.role if place.is_stacked else name
+
     def in_forward_order(self, blocks: Iterable[str]) -> list[str]:
         """A block that the autograd graph has not shown stays after the one before it."""
         ranks, rank = {}, -1

@@ -2,14 +2,15 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..notices import listed
-from ..schema import KINDS, Finding, Floats, Integers, Mask
-from .grid import Grid, Wide
-from .layers import NO_GRADIENT, NONFINITE, ZERO, medians
+from ..schema import Finding
+from .grid import Grid, Wide, shared
+from .layers import layers_of
 from .overview import Overview
 from .roles import middle
 from .settings import differing_settings
@@ -76,8 +77,8 @@ class Comparison(NamedTuple):
         a, b = (run.log.metadata.findings for run in self.runs)
         found = []
         for letter, own, others in zip(RUNS, (a, b), (b, a), strict=True):
-            shared = {(finding.rule, finding.severity, finding.name) for finding in others}
-            found += [(letter, each) for each in own if (each.rule, each.severity, each.name) not in shared]
+            theirs = {(finding.rule, finding.severity, finding.name) for finding in others}
+            found += [(letter, each) for each in own if (each.rule, each.severity, each.name) not in theirs]
         return found
 
     def differing(self, kind: str) -> list[Pair]:
@@ -88,16 +89,11 @@ class Comparison(NamedTuple):
     def roles(self, kind: str) -> list[RolePair]:
         """The roles in which a layer differs, by the layer that differs most."""
         layout, members = self.runs[0].layout, defaultdict(list)
-
-        def role_of(pair: Pair) -> str:
-            place = layout.place(pair.name)
-            return place.role if place.is_stacked else pair.name
-
         for pair in self.pairs[kind]:
-            members[role_of(pair)].append(pair)
+            members[layout.role_of(pair.name)].append(pair)
         roles: dict[str, RolePair] = {}
         for farthest in self.differing(kind):
-            role = role_of(farthest)
+            role = layout.role_of(farthest.name)
             if role not in roles:
                 step = min(pair.step for pair in members[role] if pair.step is not None)
                 a, b = (middle(pair.medians[run] for pair in members[role]) for run in (0, 1))
@@ -110,12 +106,12 @@ def compare(a: Overview, b: Overview, tolerance: float) -> Comparison:
     left, right = a.grids, b.grids
     steps: set[int] = set()
     pairs = {}
-    for kind in (kind for kind in KINDS if kind in left and kind in right):
-        one, other = _shared(left[kind], right[kind])
-        is_shared = ((one.places >= 0) & (other.places >= 0)).any(axis=1)
+    for kind in [kind for kind in left if kind in right]:
+        one, other = shared(left[kind], right[kind])
+        is_shared = (one.places >= 0).any(axis=1)
         if is_shared.any():
             steps.update(one.steps[is_shared].tolist())
-            pairs[kind] = _pairs(one, other, tolerance)
+            pairs[kind] = list(_pairs(one, other, tolerance))
     if not pairs:
         raise ValueError(_why_nothing_is_shared(left, right))
     settings = differing_settings([a.log.metadata, b.log.metadata])
@@ -152,42 +148,17 @@ def _only_in(own: dict[str, Grid], others: dict[str, Grid]) -> list[str]:
     return [name for name in names if name not in theirs]
 
 
-def _shared(one: Grid, other: Grid) -> tuple[Grid, Grid]:
-    theirs = set(other.names)
-    steps: Integers = np.intersect1d(one.steps, other.steps)
-    names = [name for name in one.names if name in theirs]
-    return one.part(steps, names), other.part(steps, names)
-
-
-def _pairs(one: Grid, other: Grid, tolerance: float) -> list[Pair]:
-    both = (one.places >= 0) & (other.places >= 0)
-    rms = one.wide("rms"), other.wide("rms")
+def _pairs(one: Grid, other: Grid, tolerance: float) -> Iterator[Pair]:
+    """Of two grids that have the same rows."""
     differs = one.status != other.status
     with np.errstate(invalid="ignore"):  # inf - inf: where both are not finite, only the status counts.
-        allowed = tolerance * np.maximum(rms[0].values, rms[1].values)
-        differs |= np.abs(rms[0].values - rms[1].values) > allowed
-        differs |= np.abs(one.wide("mean").values - other.wide("mean").values) > allowed
-    differs &= both
-    first: list[Any] = one.steps[differs.argmax(axis=0)].tolist()
-    for place in np.flatnonzero(~differs.any(axis=0)):
-        first[place] = None
-    middles = [medians(np.where(both, wide.finite, np.nan)) for wide in rms]
-    a, b = ([None if np.isnan(value) else value for value in values.tolist()] for values in middles)
-    marks = [_marks(grid, both, sizes) for grid, sizes in zip((one, other), middles, strict=True)]
-    return [
-        Pair(one.names[place], first[place], (a[place], b[place]), (marks[0][place], marks[1][place]))
-        for place in np.flatnonzero(both.any(axis=0))
-    ]
-
-
-def _marks(grid: Grid, both: Mask, sizes: Floats) -> list[str | None]:
-    """As `Layer.mark`, over the shared rows."""
-    last = len(both) - 1 - both[::-1].argmax(axis=0)
-    marks = np.full(len(sizes), None, dtype=object)
-    marks[(sizes == 0) | grid.has("zero")[last, np.arange(len(sizes))]] = ZERO
-    marks[(grid.has("no_grad") | ~both).all(axis=0)] = NO_GRADIENT
-    marks[(grid.has("nonfinite") & both).any(axis=0)] = NONFINITE
-    return list(marks)
+        allowed = tolerance * np.maximum(one.wide("rms").values, other.wide("rms").values)
+        for stat in ("rms", "mean"):
+            differs |= np.abs(one.wide(stat).values - other.wide(stat).values) > allowed
+    for place, (a, b) in enumerate(zip(layers_of(one), layers_of(other), strict=True)):
+        steps = one.steps[differs[:, place]]
+        if (one.places[:, place] >= 0).any():
+            yield Pair(a.name, int(steps[0]) if steps.size else None, (a.median, b.median), (a.mark, b.mark))
 
 
 def _why_nothing_is_shared(left: dict[str, Grid], right: dict[str, Grid]) -> str:

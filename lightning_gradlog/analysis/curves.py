@@ -1,21 +1,21 @@
 """Numbers over steps, made ready for a chart."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from ..schema import LOSSES, STEPS, Floats, Integers, Mask
+from ..schema import LOSSES, STATUSES, STEPS, Floats, Integers, Mask
 from ..storage.contents import LogContents
 from ..storage.thinning import extremes, near
 from .depth import log_range
-from .grid import Grid, Wide
+from .grid import medians
 from .labels import short_labels
-from .layers import NONFINITE, SILENT, SUBJECTS, LayerTable, medians
-from .parts import own_stats_of, own_wide
+from .layers import NONFINITE, SILENT, SUBJECTS, LayerTable
 from .roles import RoleTable
+from .samples import Samples
 
 _MOST_SPANS, _SPANS_PER_JUMP = 200, 10
 _MOST_LINES = 6
@@ -86,16 +86,9 @@ class Curve(NamedTuple):
 
     title: str
     lines: list[Line]
-    nonfinite_steps: Integers = np.empty(0, dtype=np.int64)
+    marks: dict[str, Integers]
     levels: tuple[tuple[str, float], ...] = ()
     is_log: bool = False
-    silent_steps: Integers = np.empty(0, dtype=np.int64)
-
-    @property
-    def marks(self) -> dict[str, Integers]:
-        """NaN and inf belong at the top of the chart, and zeros and missing gradients at the bottom."""
-        marks = {NONFINITE: self.nonfinite_steps, SILENT: self.silent_steps}
-        return {label: steps for label, steps in marks.items() if steps.size}
 
     @property
     def scale(self) -> Scale:
@@ -110,11 +103,14 @@ class Curve(NamedTuple):
         return linear_scale(least, most, rough_unit)
 
     def thinned(self, spans: int, keep: Collection[int]) -> "Curve":
-        return self._replace(
-            lines=[line.thinned(spans, keep) for line in self.lines],
-            nonfinite_steps=_spread_out(self.nonfinite_steps, spans),
-            silent_steps=_spread_out(self.silent_steps, spans),
-        )
+        marks = {label: _spread_out(steps, spans) for label, steps in self.marks.items()}
+        return self._replace(lines=[line.thinned(spans, keep) for line in self.lines], marks=marks)
+
+
+def edge_marks(nonfinite: Integers, silent: Integers | None = None) -> dict[str, Integers]:
+    """NaN and inf belong at the top of a chart, and zeros and missing gradients at the bottom."""
+    marks = {NONFINITE: nonfinite, SILENT: silent}
+    return {label: steps for label, steps in marks.items() if steps is not None and steps.size}
 
 
 def _spread_out(steps: Integers, spans: int) -> Integers:
@@ -133,81 +129,60 @@ def linear_scale(least: float, most: float, rough_unit: float) -> Scale:
     return Scale(low * unit, max(math.ceil(most / unit), low + 1) * unit, unit)
 
 
-def curves_of(
-    log: LogContents, grids: dict[str, Grid], scalars: Wide, spans: int = _MOST_SPANS
-) -> list[Curve]:
+def curves_of(samples: Samples, spans: int = _MOST_SPANS) -> list[Curve]:
     """The norm and the loss, and then whatever else the run has asked for. Each line keeps its extremes."""
-    steps = log.table(STEPS)
+    log, steps = samples.log, samples.log.table(STEPS)
     if len(steps):
         curves = [_norm_curve(log, steps), _step_curve("Loss by step", {"loss": "loss"}, steps)]
     else:
         titles = {"grad_norm": _norm_title(log), "loss": "Loss by step"}
-        curves = [_scalar_curve(title, log, grids, scalars, name) for name, title in titles.items()]
-    curves += extra_curves(log, grids, scalars)
-    curves += _own_curves(log, grids)
+        curves = [_scalar_curve(title, samples, name) for name, title in titles.items()]
+    curves += extra_curves(samples)
+    curves += _own_curves(samples)
     curves += _loss_curves(log.table(LOSSES))
-    return [
-        curve.thinned(spans, log.finding_steps)
-        for curve in curves
-        if curve.lines or curve.nonfinite_steps.size
-    ]
+    return [curve.thinned(spans, log.finding_steps) for curve in curves if curve.lines or curve.marks]
 
 
-def extra_curves(log: LogContents, grids: dict[str, Grid], scalars: Wide) -> Iterator[Curve]:
+def extra_curves(samples: Samples) -> Iterator[Curve]:
     """With all their points. A module's own metric of such a name is none of them."""
     for name, title in {"cosine": COSINE, "noise_scale": NOISE_SCALE}.items():
-        if name in log.metadata.settings.get("stats", ()):
-            yield _scalar_curve(title, log, grids, scalars, name)
+        if name in samples.log.metadata.settings.get("stats", ()):
+            yield _scalar_curve(title, samples, name)
 
 
-def _own_curves(log: LogContents, grids: dict[str, Grid]) -> Iterator[Curve]:
+def _own_curves(samples: Samples) -> Iterator[Curve]:
     """Each of the user's statistics, for the first kind that has it, and for a few evenly spaced layers."""
-    for stat in own_stats_of(log):
-        for grid in grids.values():
-            wide = own_wide(log, grid, stat)
-            known = np.flatnonzero(np.isfinite(wide.finite).any(axis=0))
-            if not known.size:
-                continue
-            chosen = known[np.linspace(0, len(known) - 1, min(len(known), _MOST_LINES)).round().astype(int)]
-            labels, gaps = short_labels(grid.names, 28), own_gaps(log, grids, grid, wide)
-            lines = [Line.of(labels[at], grid.steps, wide.finite[:, at], gaps[:, at]) for at in chosen]
-            share = f" ({len(chosen)} of {len(known):,} layers)" if len(chosen) < len(known) else ""
-            broken = grid.steps[(wide.counted & ~np.isfinite(wide.values)).any(axis=1)]
-            yield Curve(f"{SUBJECTS[grid.kind]} {stat} by step{share}", lines, broken)
-            break
+    for stat in samples.own_stats:
+        for kind in samples.grids:
+            wide = samples.wide(kind, stat)
+            known = np.flatnonzero(np.isfinite(wide.finite).any(axis=0)).tolist()
+            if known:
+                lines = _layer_lines(samples, kind, stat, _evenly_spaced(known, _MOST_LINES))
+                title = f"{SUBJECTS[kind]} {stat} by step{_share(len(lines), len(known), ' layers')}"
+                broken = wide.steps[(wide.counted & ~np.isfinite(wide.values)).any(axis=1)]
+                yield Curve(title, lines, edge_marks(broken))
+                break
 
 
-def own_gaps(log: LogContents, grids: dict[str, Grid], grid: Grid, own: Wide) -> Mask:
-    """Where one of the user's statistics has no number, though its layer had its turn."""
-    return np.asarray((gaps_of(log, grids, grid) | grid.has("ok")) & np.isnan(own.finite))
-
-
-def layer_curve(log: LogContents, grids: dict[str, Grid], table: LayerTable) -> Curve:
+def layer_curve(samples: Samples, table: LayerTable) -> Curve:
     """A line for each layer. Of many, some from evenly spaced depths, and those that findings name."""
-    grid, rms = table.grid, table.grid.wide("rms").finite
-    is_few = len(table.layers) <= FEW_LAYERS
-    chosen = [place for place in range(len(table.layers)) if (rms[:, place] > 0).any()]
-    if not is_few:
+    grid, layers = table.grid, table.layers
+    chosen = [place for place, layer in enumerate(layers) if layer.largest]
+    if len(layers) > FEW_LAYERS:
         drawable = sorted(set(chosen).intersection(table.by_depth))
-        even = np.linspace(0, len(drawable) - 1, min(len(drawable), _SOME_LAYERS)).round().astype(int)
-        flagged = [place for place in drawable if table.layers[place].flagged]
-        chosen = sorted({*flagged[:2], *(drawable[place] for place in even)})
-    labels = short_labels(grid.names, 28)
-    gaps = gaps_of(log, grids, grid)
-    lines = [Line.of(labels[place], grid.steps, rms[:, place], gaps[:, place]) for place in chosen]
-    title = f"{table.subject} RMS by step"
-    if len(chosen) < len(table.layers):
-        title += f" ({len(chosen)} of {len(table.layers):,} layers)"
-    broken = grid.steps[grid.has("nonfinite").any(axis=1)]
-    silent = grid.steps[(grid.has("zero") | grid.has("no_grad"))[:, chosen].any(axis=1)]
-    curve = Curve(title, lines, broken, is_log=True, silent_steps=silent)
-    return curve.thinned(_MOST_SPANS // 2, log.finding_steps)
+        flagged = [place for place in drawable if layers[place].flagged]
+        chosen = sorted({*flagged[:2], *_evenly_spaced(drawable, _SOME_LAYERS)})
+    title = f"{table.subject} RMS by step{_share(len(chosen), len(layers), ' layers')}"
+    silent = grid.steps[grid.has("zero", "no_grad")[:, chosen].any(axis=1)]
+    marks = edge_marks(grid.steps_with("nonfinite"), silent)
+    curve = Curve(title, _layer_lines(samples, grid.kind, "rms", chosen), marks, is_log=True)
+    return curve.thinned(_MOST_SPANS // 2, samples.log.finding_steps)
 
 
-def role_curve(log: LogContents, grids: dict[str, Grid], table: LayerTable, roles: RoleTable) -> Curve:
+def role_curve(samples: Samples, table: LayerTable, roles: RoleTable) -> Curve:
     """A line for each role that the blocks repeat: the median of its layers."""
     grid, rms = table.grid, table.grid.wide("rms").finite
-    gaps, is_silent = gaps_of(log, grids, grid), grid.has("zero") | grid.has("no_grad")
+    gaps, is_silent = samples.gaps(grid.kind), grid.has("zero", "no_grad")
     lines, silent = [], np.zeros(len(grid.steps), dtype=bool)
     for role in roles.leading:
         sizes = medians(rms[:, role.layers].T)
@@ -216,23 +191,22 @@ def role_curve(log: LogContents, grids: dict[str, Grid], table: LayerTable, role
             lines.append(Line.of(role.summary.name, grid.steps, sizes, is_gap))
             silent |= is_gap & is_silent[:, role.layers].any(axis=1)
     title = f"{table.subject} RMS by step, the median of each role"
-    broken = grid.steps[grid.has("nonfinite").any(axis=1)]
-    curve = Curve(title, lines, broken, is_log=True, silent_steps=grid.steps[silent])
-    return curve.thinned(_MOST_SPANS, log.finding_steps)
+    curve = Curve(title, lines, edge_marks(grid.steps_with("nonfinite"), grid.steps[silent]), is_log=True)
+    return curve.thinned(_MOST_SPANS, samples.log.finding_steps)
 
 
-def gaps_of(log: LogContents, grids: dict[str, Grid], grid: Grid) -> Mask:
-    """Where each layer's line breaks: at zero, NaN or inf, without a gradient, and without a row.
+def _layer_lines(samples: Samples, kind: str, stat: str, places: list[int]) -> list[Line]:
+    wide, gaps = samples.wide(kind, stat), samples.gaps(kind, stat)
+    labels, values = short_labels(wide.names, 28), wide.finite
+    return [Line.of(labels[place], wide.steps, values[:, place], gaps[:, place]) for place in places]
 
-    It goes on over a step that the loss scaler skipped, and over that of another optimizer.
-    """
-    is_absent = grid.places < 0
-    owners = {record["name"]: record["optimizer"] for record in log.metadata.parameters}
-    if len(set(owners.values()) - {None}) > 1:
-        turns = turns_of(log, grids)
-        for place, name in enumerate(grid.names):
-            is_absent[:, place] &= np.isin(grid.steps, turns.get(f"optimizer {owners.get(name)}", []))
-    return is_absent | grid.has("zero") | grid.has("no_grad") | grid.has("nonfinite")
+
+def _evenly_spaced(places: Sequence[int], most: int) -> list[int]:
+    return [places[round(at)] for at in np.linspace(0, len(places) - 1, min(len(places), most))]
+
+
+def _share(shown: int, total: int, noun: str = "") -> str:
+    return f" ({shown} of {total:,}{noun})" if shown < total else ""
 
 
 def _norm_title(log: LogContents) -> str:
@@ -267,37 +241,32 @@ def _step_curve(title: str, columns: dict[str, str], steps: pd.DataFrame) -> Cur
             is_gap = own["is_broken"].to_numpy() | np.isinf(values)
             if np.isfinite(values).any():
                 lines.append(Line.of(name, own["global_step"].to_numpy(), values, is_gap))
-    return Curve(title, lines, steps.loc[is_broken, "global_step"].to_numpy())
+    return Curve(title, lines, edge_marks(steps.loc[is_broken, "global_step"].to_numpy()))
 
 
-def _scalar_curve(title: str, log: LogContents, grids: dict[str, Grid], scalars: Wide, name: str) -> Curve:
+def _scalar_curve(title: str, samples: Samples, name: str) -> Curve:
+    scalars = samples.scalars
     if name not in scalars.names:
-        return Curve(title, [])
+        return Curve(title, [], {})
     column = scalars.names.index(name)
-    # A cosine is not logged where the gradients were NaN, or all zero.
-    is_undefined = np.isin(scalars.steps, _undefined_steps(grids)) & scalars.missing[:, column]
-    counted = scalars.counted[:, column] | is_undefined
-    steps, values = scalars.steps[counted], scalars.values[counted, column]
-    finite = np.isfinite(values)
-    broken = steps[~finite & ~is_undefined[counted]]
+    steps, values = scalars.steps, scalars.finite[:, column]
+    is_broken = scalars.counted[:, column] & np.isnan(values)
+    has_rows = np.isin(steps, samples.gradient_steps(*STATUSES))
     if name == "grad_norm" and "loss_scale" in scalars.names:
-        broken = np.setdiff1d(broken, _scaled_between_rows(grids, scalars))
-    parts = {label: np.isin(steps, own) for label, own in turns_of(log, grids).items()}
-    parts = {label: part for label, part in parts.items() if finite[part].any()}
-    if finite.any() and not parts:
-        parts = {name: np.ones(len(steps), dtype=bool)}
-    is_gap = np.isin(steps, broken) | is_undefined[counted]
-    lines = [Line.of(label, steps[part], values[part], is_gap[part]) for label, part in parts.items()]
-    return Curve(title, lines, broken)
-
-
-def _undefined_steps(grids: dict[str, Grid]) -> Integers:
-    if "grad" not in grids:
-        return np.empty(0, dtype=np.int64)
-    grid = grids["grad"]
-    return grid.steps[
-        grid.has("nonfinite").any(axis=1) | ~(grid.has("ok") | grid.has("overflow")).any(axis=1)
-    ]
+        # Under a loss scaler, a norm that is not finite is an overflow unless that step's rows say otherwise.
+        is_broken &= has_rows | scalars.missing[:, scalars.names.index("loss_scale")]
+    # A cosine is not logged where the gradients were NaN, or all zero.
+    is_undefined = has_rows & ~np.isin(steps, samples.gradient_steps("ok", "overflow"))
+    is_undefined |= np.isin(steps, samples.gradient_steps("nonfinite"))
+    is_gap = is_broken | (is_undefined & scalars.missing[:, column])
+    lines = []
+    for optimizer, turns in samples.turns.items():
+        own = np.isin(steps, turns)
+        lines.append(Line.of(f"optimizer {optimizer}", steps[own], values[own], is_gap[own]))
+    lines = [line for line in lines if line.drawn.steps.size]
+    if not lines and np.isfinite(values).any():
+        lines = [Line.of(name, steps, values, is_gap)]
+    return Curve(title, lines, edge_marks(steps[is_broken]))
 
 
 def _loss_curves(losses: pd.DataFrame) -> Iterator[Curve]:
@@ -316,26 +285,4 @@ def _loss_curves(losses: pd.DataFrame) -> Iterator[Curve]:
             norms.setdefault(str(b), line(str(b), pair, "norm_b"))
     charts = {"Gradient norm of each loss": list(norms.values()), "Cosine between the losses": cosines}
     for title, lines in charts.items():
-        share = f" ({_MOST_LINES} of {len(lines)})" if len(lines) > _MOST_LINES else ""
-        yield Curve(title + share, lines[:_MOST_LINES])
-
-
-def _scaled_between_rows(grids: dict[str, Grid], scalars: Wide) -> Integers:
-    """Under a loss scaler, a norm that is not finite is an overflow unless that step's rows say otherwise."""
-    scaled = scalars.steps[~scalars.missing[:, scalars.names.index("loss_scale")]]
-    return np.setdiff1d(scaled, grids["grad"].steps) if "grad" in grids else scaled
-
-
-def turns_of(log: LogContents, grids: dict[str, Grid]) -> dict[str, Integers]:
-    """The steps of each optimizer, known by whose parameters have rows. Empty unless several take turns."""
-    owners = {record["name"]: record["optimizer"] for record in log.metadata.parameters}
-    optimizers = sorted(set(owners.values()) - {None})
-    if len(optimizers) < 2 or "grad" not in grids:
-        return {}
-    grid = grids["grad"]
-    turns = {}
-    for optimizer in optimizers:
-        is_own = [owners.get(name) == optimizer for name in grid.names]
-        turns[f"optimizer {optimizer}"] = grid.steps[(grid.places[:, is_own] >= 0).any(axis=1)]
-    steps = np.concatenate(list(turns.values()))
-    return turns if len(np.unique(steps)) == len(steps) else {}
+        yield Curve(title + _share(_MOST_LINES, len(lines)), lines[:_MOST_LINES], {})

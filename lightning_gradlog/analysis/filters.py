@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
 from ..globs import TextPatterns, select
 from ..notices import closest, listed, warn
-from ..schema import COSINES, KINDS, ROWS, STATS
+from ..schema import KINDS, ROWS
 from ..storage.contents import LogContents
 
 
@@ -81,27 +80,3 @@ def why_absent(kind: str, present: list[str]) -> str:
         return f"There is no kind {kind!r}. Choose from {listed(KINDS, len(KINDS))}."
     only = f", only {listed(present, len(KINDS))}" if present else ""
     return f"This log has no {kind!r} rows{only}. To record them, add {kind!r} to `track`."
-
-
-def why_no_column(stat: str, own: Sequence[str]) -> str:
-    """What to tell someone who asks for a table of something that is not a number for each layer.
-
-    Args:
-        own: The log's statistics from the user's functions.
-    """
-    homes = {"histogram": "run.histogram(name)", "noise_scale": "run.scalars['noise_scale']"}
-    if stat in homes:
-        return f"{stat!r} is not a number for each layer. In Python, use {homes[stat]}."
-    known = [*STATS, "cosine", *own]
-    return f"There is no statistic {stat!r}. Choose from {listed(known, len(known))}."
-
-
-def cosine_rows(log: LogContents, kind: str) -> pd.DataFrame:
-    if kind != "grad":
-        raise ValueError(
-            f"Only gradients have a `cosine`, and {kind!r} rows do not. Ask for the kind 'grad'."
-        )
-    rows = log.table(COSINES)
-    if rows.empty and "cosine" not in log.metadata.settings.get("stats", ()):
-        raise ValueError("This log has no cosines. To record them, add 'cosine' to `stats`.")
-    return rows

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..schema import KINDS, OWN_SCALARS, PARAMETER_KINDS, STATUSES, Floats, Integers, Mask
+from ..schema import PARAMETER_KINDS, STATUSES, Floats, Integers, Mask
 from ..storage.contents import LogContents
 
 _ROWS_AT_ONCE = 1 << 18
@@ -33,6 +33,9 @@ class Wide(NamedTuple):
         """The counted, finite values, and NaN elsewhere."""
         return np.where(self.counted & np.isfinite(self.values), self.values, np.nan)
 
+    def as_frame(self) -> pd.DataFrame:
+        return pd.DataFrame(self.values, pd.Index(self.steps, name="global_step"), self.names)
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -50,23 +53,24 @@ class Grid:
     places: Integers
     status: NDArray[np.int8]
 
-    def has(self, status: str) -> Mask:
-        return np.equal(self.status, STATUSES.index(status))
+    def has(self, *statuses: str) -> Mask:
+        return np.isin(self.status, [STATUSES.index(status) for status in statuses], kind="sort")
 
-    @property
-    def overflow_steps(self) -> Integers:
-        return self.steps[self.has("overflow").any(axis=1)]
-
-    def part(self, steps: Integers, names: list[str]) -> "Grid":
-        cells = np.ix_(np.searchsorted(self.steps, steps), _positions(names, self.names))
-        return Grid(self.frame, self.kind, steps, names, self.places[cells], self.status[cells])
+    def steps_with(self, *statuses: str) -> Integers:
+        return self.steps[self.has(*statuses).any(axis=1)]
 
     def strips(self) -> Iterator["Grid"]:
         """A few names at a time, so that the work on a long log takes little memory."""
-        width = _ROWS_AT_ONCE // len(self.steps) + 1
+        width = _ROWS_AT_ONCE // max(len(self.steps), 1) + 1
         for start in range(0, len(self.names), width):
             cut = slice(start, start + width)
             yield replace(self, names=self.names[cut], places=self.places[:, cut], status=self.status[:, cut])
+
+    def cells(self, column: str) -> pd.DataFrame:
+        """Any column of the rows, as it was logged."""
+        values = self.frame[column].to_numpy()[self.places]
+        cells = pd.DataFrame(values, pd.Index(self.steps, name="global_step"), self.names)
+        return cells.where(self.places >= 0)
 
     def wide(self, stat: str) -> Wide:
         empty = self.frame["numel"].to_numpy()[self.places] == 0
@@ -76,111 +80,82 @@ class Grid:
         return Wide(self.steps, self.names, values, missing, self.has("overflow"))
 
 
-def grids_of(log: LogContents) -> dict[str, Grid]:
-    """A grid for each kind that the log has."""
+def grid_of(log: LogContents, kind: str, is_wanted: Mask) -> Grid:
+    """Of some rows, with their names in model order. Of duplicates, the last wins."""
     frame = log.rows
-    kinds, statuses = _indices(frame["kind"], KINDS), _indices(frame["status"], STATUSES)
-    grids = {}
-    for index, kind in enumerate(KINDS):
-        is_wanted = kinds == index
-        if not is_wanted.any():
-            continue
-        steps, names, places = _arrange(frame, is_wanted)
-        # The order follows from the steps at which a name appears for the first time.
-        joining = places[np.unique((places >= 0).argmax(axis=0))]
-        order = in_model_order(log, frame.take(np.sort(joining[joining >= 0])), kind)
-        places = places[:, _positions(order, names)]
-        grids[kind] = Grid(frame, kind, steps, order, places, np.where(places < 0, -1, statuses[places]))
-    return grids
+    steps, labels = frame["global_step"].to_numpy(), pd.Categorical(frame["name"])
+    own_steps, own_codes = np.sort(pd.unique(steps[is_wanted])), pd.Index(pd.unique(labels.codes[is_wanted]))
+    places = np.full((len(own_steps), len(own_codes)), -1, dtype=np.min_scalar_type(-len(frame) - 1))
+    for start in range(0, len(frame), _ROWS_AT_ONCE):
+        rows = start + np.flatnonzero(is_wanted[start : start + _ROWS_AT_ONCE])
+        across = own_codes.get_indexer(pd.Index(labels.codes[rows]))
+        places[np.searchsorted(own_steps, steps[rows]), across] = rows
+    names = labels.categories[own_codes].tolist()
+    order = _model_order(log, kind, names, places)
+    places = places[:, order]
+    status = np.where(places < 0, -1, pd.Categorical(frame["status"], STATUSES).codes[places])
+    return Grid(frame, kind, own_steps.astype(np.int64), [names[column] for column in order], places, status)
 
 
-def scalars_of(log: LogContents, grids: dict[str, Grid]) -> Wide:
-    """The scalars, in the order of `Run.scalars`."""
-    frame = log.scalars
-    steps, names, places = _arrange(frame, np.ones(len(frame), dtype=bool))
-    order = in_scalar_order(names)
-    places = places[:, _positions(order, names)]
-    values = np.where(places < 0, np.nan, frame["value"].to_numpy()[places])
-    overflow = np.zeros(places.shape, dtype=bool)
-    if "grad_norm" in order and "grad" in grids:
-        overflow[:, order.index("grad_norm")] = np.isin(steps, grids["grad"].overflow_steps)
-    return Wide(steps, order, values, places < 0, overflow)
-
-
-def sampled_steps(grids: dict[str, Grid]) -> list[int]:
-    return np.unique(np.concatenate([grid.steps for grid in grids.values()])).tolist() if grids else []
-
-
-def pivot(rows: pd.DataFrame, column: str, names: list[str]) -> pd.DataFrame:
-    """A row per step and a column per name. Of duplicates, the last wins."""
-    rows = rows.drop_duplicates(["global_step", "name"], keep="last")
-    wide = rows.pivot(index="global_step", columns="name", values=column)
-    return wide.reindex(columns=names).rename_axis(columns=None)
-
-
-def cosine_wide(rows: pd.DataFrame, grid: Grid) -> Wide:
-    """At the steps and with the names of the gradients' grid."""
-    values = pivot(rows, "cosine", grid.names).reindex(index=grid.steps).to_numpy(dtype=np.float64)
-    return Wide(grid.steps, grid.names, values, np.isnan(values), np.zeros(values.shape, dtype=bool))
-
-
-def in_model_order(log: LogContents, rows: pd.DataFrame, kind: str) -> list[str]:
-    """The names in some rows of one kind."""
-    names = _order_of_rows(rows)
-    places = {entry["name"]: place for place, entry in enumerate(log.metadata.parameters)}
-    if kind in PARAMETER_KINDS and all(name in places for name in names):
-        names.sort(key=places.__getitem__)
-    return names
-
-
-def in_scalar_order(names: list[str]) -> list[str]:
-    """Our own scalars, then the module's."""
-    return [name for name in OWN_SCALARS if name in names] + [n for n in names if n not in OWN_SCALARS]
-
-
-def _order_of_rows(rows: pd.DataFrame) -> list[str]:
-    """Each step lists its names in model order; fit the names that join later between the others."""
-    joining = rows.drop_duplicates("name")["global_step"].unique()
-    order: list[str] = []
-    for _, step in rows[rows["global_step"].isin(joining)].groupby("global_step"):
+def _model_order(log: LogContents, kind: str, names: list[str], places: Integers) -> list[int]:
+    """The order of a grid's columns: that of the parameter table, or else of the rows."""
+    positions = {record["name"]: position for position, record in enumerate(log.metadata.parameters)}
+    if not names or (kind in PARAMETER_KINDS and positions.keys() >= set(names)):
+        return sorted(range(len(names)), key=lambda column: positions[names[column]])
+    # Each step lists its names in model order. Those that join later are fitted between the others.
+    order: list[int] = []
+    for rows in places[np.unique((places >= 0).argmax(axis=0))]:
         known = set(order)
-        before: dict[str, list[str]] = {}
-        new: list[str] = []
-        for name in step["name"].unique():
-            if name in known:
-                before[name], new = new, []
+        before: dict[int, list[int]] = {}
+        new: list[int] = []
+        for column in np.argsort(rows)[np.count_nonzero(rows < 0) :].tolist():
+            if column in known:
+                before[column], new = new, []
             else:
-                new.append(name)
-        order = [name for old in order for name in (*before.get(old, ()), old)] + new
+                new.append(column)
+        order = [column for old in order for column in (*before.get(old, ()), old)] + new
     return order
 
 
-def _arrange(frame: pd.DataFrame, is_wanted: Mask) -> tuple[Integers, list[str], Integers]:
-    """The steps and names of some rows, and where each row belongs. Of duplicates, the last wins."""
-    steps = frame["global_step"].to_numpy()
-    codes, names = _factorized(frame["name"])
-    known, present = np.sort(pd.unique(steps[is_wanted])), pd.unique(codes[is_wanted])
-    across = np.zeros(len(names), dtype=np.int64)
-    across[present] = np.arange(len(present))
-    places = np.full((len(known), len(present)), -1, dtype=np.min_scalar_type(-len(frame) - 1))
-    for start in range(0, len(frame), _ROWS_AT_ONCE):
-        rows = start + np.flatnonzero(is_wanted[start : start + _ROWS_AT_ONCE])
-        places[np.searchsorted(known, steps[rows]), across[codes[rows]]] = rows
-    return np.asarray(known, np.int64), [names[code] for code in present.tolist()], places
+def spread(rows: pd.DataFrame, column: str, steps: Integers, names: list[str], overflow: Any = False) -> Wide:
+    """A column of another table, at these steps and names. Of duplicates, the last wins."""
+    down = pd.Index(steps).get_indexer(pd.Index(rows["global_step"]))
+    across = pd.Index(names).get_indexer(pd.Index(rows["name"]))
+    is_wanted = (down >= 0) & (across >= 0)
+    cells = down[is_wanted], across[is_wanted]
+    values = np.full((len(steps), len(names)), np.nan)
+    missing = np.ones(values.shape, dtype=bool)
+    values[cells], missing[cells] = rows[column].to_numpy()[is_wanted], False
+    return Wide(steps, names, values, missing, np.broadcast_to(overflow, values.shape))
 
 
-def _indices(column: "pd.Series[Any]", known: tuple[str, ...]) -> NDArray[np.int8]:
-    codes, distinct = _factorized(column)
-    return np.asarray(np.array([known.index(value) for value in distinct], dtype=np.int8)[codes])
+def shared(one: Grid, other: Grid) -> tuple[Grid, Grid]:
+    """Both grids, with only the rows that they have in common."""
+    steps = np.intersect1d(one.steps, other.steps)
+    names = pd.Index(one.names).intersection(pd.Index(other.names), sort=False)
+    cells = [
+        np.ix_(np.searchsorted(grid.steps, steps), pd.Index(grid.names).get_indexer(names))
+        for grid in (one, other)
+    ]
+    in_both = (one.places[cells[0]] >= 0) & (other.places[cells[1]] >= 0)
+
+    def cut(grid: Grid, own: Any) -> Grid:
+        places, status = np.where(in_both, grid.places[own], -1), np.where(in_both, grid.status[own], -1)
+        return Grid(grid.frame, grid.kind, steps, names.tolist(), places, status)
+
+    return cut(one, cells[0]), cut(other, cells[1])
 
 
-def _factorized(column: "pd.Series[Any]") -> tuple[NDArray[Any], list[str]]:
-    if column.dtype == "category":
-        return column.cat.codes.to_numpy(), column.cat.categories.tolist()
-    codes, distinct = pd.factorize(np.asarray(column, dtype=object))
-    return codes, distinct.tolist()
+def medians(values: Floats) -> Floats:
+    """Of each column, without its NaNs. `numpy.nanmedian` would warn about a column with nothing else."""
+    ordered, count = np.sort(values, axis=0), (~np.isnan(values)).sum(axis=0)
+    across = np.arange(values.shape[1])
+    return np.asarray(ordered[(count - 1) // 2, across] / 2 + ordered[count // 2, across] / 2)
 
 
-def _positions(wanted: list[str], names: list[str]) -> Integers:
-    position = {name: place for place, name in enumerate(names)}
-    return np.array([position[name] for name in wanted], dtype=np.int64)
+def median_by_name(names: list[str], values: Floats) -> dict[str, float]:
+    """Over the steps, for the names that have any value."""
+    if not len(values):
+        return {}
+    found = zip(names, medians(values).tolist(), strict=True)
+    return {name: median for name, median in found if not np.isnan(median)}

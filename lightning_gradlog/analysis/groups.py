@@ -7,11 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..schema import PARAMETER_KINDS, Group
-from ..storage.contents import LogContents
-from .curves import turns_of
-from .grid import Grid, Wide
 from .layers import LayerTable
 from .roles import middle
+from .samples import Samples
 
 
 class GroupSummary(NamedTuple):
@@ -45,9 +43,8 @@ def group_table(
     return titles, rows
 
 
-def group_summaries(
-    log: LogContents, grids: dict[str, Grid], scalars: Wide, table: LayerTable | None
-) -> list[GroupSummary]:
+def group_summaries(samples: Samples, table: LayerTable | None) -> list[GroupSummary]:
+    log, scalars = samples.log, samples.scalars
     members = defaultdict(list)
     for record in log.metadata.parameters:
         if record["optimizer"] is not None and record["requires_grad"]:
@@ -58,13 +55,13 @@ def group_summaries(
     ]
     kind = table.grid.kind if table else None
     layers = {layer.name: layer for layer in table.layers} if table and kind in PARAMETER_KINDS else {}
-    turns, summaries = turns_of(log, grids), []
+    summaries = []
     for optimizer, group, name, scalar in groups:
         records, rates = members[optimizer, group], []
         if scalar in scalars.names:
             column = scalars.finite[:, scalars.names.index(scalar)]
             if sum(other.scalar == scalar for other in groups) > 1:  # Optimizers share it, and take turns.
-                column = column[np.isin(scalars.steps, turns.get(f"optimizer {optimizer}", []))]
+                column = column[np.isin(scalars.steps, samples.turns.get(optimizer, []))]
             rates = column[~np.isnan(column)].tolist()
         own = [layers[record["name"]] for record in records if record["name"] in layers]
         size = middle(layer.median for layer in own)

@@ -13,6 +13,7 @@ from .labels import short_labels
 from .layers import NO_GRADIENT, NONFINITE, ZERO, LayerTable
 from .roles import Role, RoleTable
 
+EMPTY = -1
 _FEWEST_DECADES = 4
 
 
@@ -41,15 +42,13 @@ class Heat(NamedTuple):
         """The cells that have no shade but a mark, in the order of `looks`."""
         return {ZERO: self.zero, NO_GRADIENT: self.no_grad, NONFINITE: self.nonfinite}
 
-    def shades(self, count: int) -> Integers:
-        """Which of `count` colours each positive value gets, and -1 elsewhere."""
+    def looks(self, count: int) -> Integers:
+        """Each cell's place in a list of `count` colours, then the three `marks`, and last `EMPTY`."""
         positive = self.values > 0
         share = (np.log10(np.where(positive, self.values, 1)) - self.low) / (self.high - self.low)
-        return np.where(positive, np.clip(share * count, 0, count - 1).astype(np.int64), -1)
-
-    def looks(self, count: int) -> Integers:
-        """Each cell's place in a list of `count` colours, then marks for zero, no gradient, NaN and none."""
-        return np.select([self.nonfinite, self.no_grad, self.zero], [-2, -3, -4], self.shades(count))
+        shades = np.clip(share * count, 0, count - 1).astype(np.int64)
+        cases = [self.nonfinite, self.no_grad, self.zero, positive]
+        return np.select(cases, [count + 2, count + 1, count, shades], EMPTY)
 
 
 def heat_of(table: LayerTable, most_spans: int) -> Heat:

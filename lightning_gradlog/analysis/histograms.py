@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from .. import bins
-from ..notices import LogError, closest
+from ..notices import closest
 from ..schema import HISTOGRAMS, Floats, Integers, Mask
 from ..storage.contents import LogContents
-from ..storage.thinning import histogram_steps
+from ..storage.thinning import histogram_steps, spaced_samples
+from .curves import edge_marks
 from .filters import why_absent
-from .layers import NONFINITE, SILENT
 
 # Each format's smallest positive number, as a power of two.
 FORMATS = {"float16": -24, "float8_e5m2": -16, "float8_e4m3": -9}
@@ -40,8 +40,7 @@ class Distribution(NamedTuple):
     def marks(self) -> dict[str, Integers]:
         """As those of a curve."""
         is_silent = np.isnan(self.shares[:, 0]) & ~self.nonfinite
-        marks = {NONFINITE: self.steps[self.nonfinite], SILENT: self.steps[is_silent]}
-        return {label: steps for label, steps in marks.items() if steps.size}
+        return edge_marks(self.steps[self.nonfinite], self.steps[is_silent])
 
 
 def one_histogram(log: LogContents, name: str, step: int | None, kind: str) -> pd.DataFrame:
@@ -74,15 +73,12 @@ class Magnitudes:
     """
 
     def __init__(self, log: LogContents, kind: str) -> None:
-        rows, logged = log.table(HISTOGRAMS), log.rows
+        rows, logged = _rows(log, kind), log.rows
         skipped = logged.loc[logged["status"] == "overflow", "global_step"].unique()
-        rows = rows[(rows["kind"] == kind) & rows["name"].isin(logged["name"].unique())]
+        rows = rows[rows["name"].isin(logged["name"].unique())]
         rows = _with_status(rows[~rows["global_step"].isin(skipped)], logged, kind)
-        # Each tensor's own steps are counted back from its last, since optimizers may take turns.
-        by_name = rows.groupby("name")["global_step"]
-        stride = np.ceil(by_name.transform("size") / histogram_steps(len(by_name)))
-        self.is_thinned = bool((stride > 1).any())
-        rows = rows[by_name.cumcount(ascending=False) % stride == 0]
+        is_kept = spaced_samples(rows, histogram_steps(rows["name"].nunique()))
+        self.is_thinned, rows = not is_kept.all(), rows[is_kept]
         self.kind, self.steps, self.names = kind, rows["global_step"].to_numpy(), rows["name"].to_numpy()
         self._nonfinite = (rows["status"] == "nonfinite").to_numpy()
         self.zeros = np.zeros(len(rows))
@@ -132,12 +128,6 @@ def _with_status(histograms: pd.DataFrame, logged: pd.DataFrame, kind: str) -> p
     return pd.concat([rows, lacking]).sort_values("global_step", kind="stable") if len(lacking) else rows
 
 
-def magnitudes_of(log: LogContents, kind: str) -> Magnitudes:
-    """With an error if there are none."""
-    _rows(log, kind)
-    return Magnitudes(log, kind)
-
-
 def _rows(log: LogContents, kind: str) -> pd.DataFrame:
     rows = log.table(HISTOGRAMS)
     if rows.empty and "histogram" in log.metadata.settings.get("stats", ()):
@@ -154,8 +144,7 @@ def _counts(log: LogContents, rows: pd.DataFrame) -> Iterator[Integers]:
     for step, name, text in zip(rows["global_step"], rows["name"], rows["counts"], strict=True):
         counts = bins.from_text(text)
         if counts is None:
-            path = log.location.path(HISTOGRAMS.suffix) if log.location else "The log"
-            raise LogError(f"{path} has damaged counts for {name!r} at step {step}. Delete that line.")
+            raise log.damage(HISTOGRAMS, "counts", name, step)
         yield counts
 
 

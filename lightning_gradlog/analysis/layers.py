@@ -1,15 +1,14 @@
 """The layer table: each name's history, reduced to a status and a few figures."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ..globs import heads
-from ..schema import PARAMETER_KINDS, Floats, Mask
-from ..storage.contents import LogContents
-from .blocks import Layout
-from .grid import Grid, Wide
+from ..schema import PARAMETER_KINDS
+from .grid import Grid, median_by_name, medians, shared
+from .samples import Samples
 
 SUBJECTS = {
     "grad": "Gradient",
@@ -88,39 +87,33 @@ class LayerTable(NamedTuple):
         return any(layer.update_ratio is not None or layer.update_rms is not None for layer in self.layers)
 
 
-def layer_tables(log: LogContents, grids: dict[str, Grid], layout: Layout) -> list[LayerTable]:
-    """A table per kind. Beside gradients, weights and updates appear only as their ratio."""
-    kinds = [kind for kind in grids if "grad" not in grids or kind not in ("weight", "update")]
-    return [layer_table(log, grids, grids[kind], layout) for kind in kinds]
+def layer_table(samples: Samples, kind: str) -> LayerTable:
+    grid = samples.grid(kind)
+    ratios = _update_ratios(samples) if kind in PARAMETER_KINDS else {}
+    has_updates = kind in ("grad", "weight") and "update" in samples.grids
+    updates = samples.medians("update", "rms") if has_updates else {}
+    findings = [(finding, {finding.name, *finding.names}) for finding in samples.log.metadata.findings]
+    layers = []
+    for strip in grid.strips():
+        for layer in layers_of(strip):
+            name = layer.name
+            layers.append(layer._replace(update_ratio=ratios.get(name), update_rms=updates.get(name)))
+            for finding, subjects in findings:
+                if not subjects.isdisjoint(heads(name)):  # Naming a module names everything below it.
+                    layer.findings.setdefault(finding.rule, finding.severity)
+    return LayerTable(grid, layers, _by_depth(samples, grid))
 
 
-def layer_table(log: LogContents, grids: dict[str, Grid], grid: Grid, layout: Layout) -> LayerTable:
-    ratios = _update_ratios(log, grids) if grid.kind in PARAMETER_KINDS else {}
-    layers = [layer for strip in grid.strips() for layer in _layers(log, strip, ratios)]
-    if grid.kind in ("grad", "weight") and "update" in grids:
-        sizes = median_by_name(strip.wide("rms") for strip in grids["update"].strips())
-        layers = [layer._replace(update_rms=sizes.get(layer.name)) for layer in layers]
-    return LayerTable(grid, layers, _by_depth(log, grid, layout))
-
-
-def median_by_name(wides: Iterable[Wide]) -> dict[str, float]:
-    """Over the steps, for the names that have any finite value."""
-    found: dict[str, float] = {}
-    for wide in wides:
-        if len(wide.steps):
-            found.update(zip(wide.names, medians(wide.finite).tolist(), strict=True))
-    return {name: median for name, median in found.items() if not np.isnan(median)}
-
-
-def _layers(log: LogContents, grid: Grid, ratios: dict[str, float]) -> list[Layer]:
+def layers_of(grid: Grid) -> Iterator[Layer]:
+    """As far as the grid alone tells: without updates and findings."""
     rms = grid.wide("rms")
     counted, finite, across = rms.counted, rms.finite, np.arange(len(grid.names))
     seen = counted.sum(axis=0) > 0
-    first, last = counted.argmax(axis=0), len(counted) - 1 - counted[::-1].argmax(axis=0)
+    start, end = counted.argmax(axis=0), len(counted) - 1 - counted[::-1].argmax(axis=0)
     status = np.select(
         [
             grid.has("nonfinite").any(axis=0),
-            seen & grid.has("zero")[last, across],
+            seen & grid.has("zero")[end, across],
             seen,
             grid.has("overflow").any(axis=0),
             grid.has("no_grad").any(axis=0),
@@ -128,64 +121,29 @@ def _layers(log: LogContents, grid: Grid, ratios: dict[str, float]) -> list[Laye
         ["nonfinite", "zero", "ok", "overflow", "no_grad"],
         default="ok",
     )
-    median, largest = medians(finite), np.fmax.reduce(finite, axis=0)
-    columns = zip(
-        grid.names,
-        status.tolist(),
-        _known(rms.values[first, across], seen),
-        _known(median, ~np.isnan(median)),
-        _known(rms.values[last, across], seen),
-        _known(largest, ~np.isnan(largest)),
-        map(ratios.get, grid.names),
-        _findings_by_layer(log, grid.names),
-        strict=True,
-    )
-    return [Layer(*values) for values in columns]
+    middles, peaks = medians(finite), np.fmax.reduce(finite, axis=0)
+    figures = np.array([rms.values[start, across], middles, rms.values[end, across], peaks], dtype=object)
+    figures[np.array([~seen, np.isnan(middles), ~seen, np.isnan(peaks)])] = None
+    records = zip(grid.names, status.tolist(), *figures, strict=True)
+    for name, own_status, first, median, last, largest in records:
+        yield Layer(name, own_status, first, median, last, largest, None, {})
 
 
-def medians(values: Floats) -> Floats:
-    """Of each column, without its NaNs. `numpy.nanmedian` would warn about a column with nothing else."""
-    ordered, count = np.sort(values, axis=0), (~np.isnan(values)).sum(axis=0)
-    across = np.arange(values.shape[1])
-    return np.asarray(ordered[(count - 1) // 2, across] / 2 + ordered[count // 2, across] / 2)
-
-
-def _known(values: Floats, known: Mask) -> list[float | None]:
-    return [value if is_known else None for value, is_known in zip(values.tolist(), known, strict=True)]
-
-
-def _update_ratios(log: LogContents, grids: dict[str, Grid]) -> dict[str, float]:
+def _update_ratios(samples: Samples) -> dict[str, float]:
     """The median over steps of update RMS / weight RMS, or else the ratio in the parameter table."""
+    log, grids = samples.log, samples.grids
     if "update" not in grids or "weight" not in grids:
         records = () if log.is_excerpt else log.metadata.parameters  # The table has the run's last ratio.
         return {p["name"]: p["update_ratio"] for p in records if p.get("update_ratio") is not None}
-    update, weight = grids["update"].wide("rms"), grids["weight"].wide("rms")
-    steps, *rows = np.intersect1d(update.steps, weight.steps, return_indices=True)
-    names, *columns = np.intersect1d(
-        np.array(update.names, dtype=object), np.array(weight.names, dtype=object), return_indices=True
-    )
-    if not steps.size:
-        return {}
+    update, weight = shared(grids["update"], grids["weight"])
     with np.errstate(all="ignore"):
-        ratios = update.finite[np.ix_(rows[0], columns[0])] / weight.finite[np.ix_(rows[1], columns[1])]
+        ratios = update.wide("rms").finite / weight.wide("rms").finite
     ratios[np.isinf(ratios)] = np.nan
-    if "grad" in grids:
-        ratios[np.isin(steps, grids["grad"].overflow_steps)] = np.nan
-    return {name: r for name, r in zip(names, medians(ratios).tolist(), strict=True) if not np.isnan(r)}
+    ratios[np.isin(update.steps, samples.gradient_steps("overflow"))] = np.nan
+    return median_by_name(update.names, ratios)
 
 
-def _findings_by_layer(log: LogContents, names: list[str]) -> list[dict[str, str]]:
-    """A finding that names a module concerns everything below it."""
-    found: list[dict[str, str]] = [{} for _ in names]
-    for finding in log.metadata.findings:
-        subjects = {finding.name, *finding.names}
-        for name, own in zip(names, found, strict=True):
-            if not subjects.isdisjoint(heads(name)):
-                own.setdefault(finding.rule, finding.severity)
-    return found
-
-
-def _by_depth(log: LogContents, grid: Grid, layout: Layout) -> list[int]:
+def _by_depth(samples: Samples, grid: Grid) -> list[int]:
     """The weights with several axes, and any layer that a finding names.
 
     Biases and norm scales would make the line a zigzag, and a healthy bias before BatchNorm has almost no
@@ -194,6 +152,7 @@ def _by_depth(log: LogContents, grid: Grid, layout: Layout) -> list[int]:
     everything = list(range(len(grid.names)))
     if grid.kind not in PARAMETER_KINDS:
         return everything
-    named = {finding.name for finding in log.metadata.findings if finding.severity != "note"}
+    layout, findings = samples.layout, samples.log.metadata.findings
+    named = {finding.name for finding in findings if finding.severity != "note"}
     chosen = [place for place, name in enumerate(grid.names) if layout.is_matrix(name) or name in named]
     return chosen if len(chosen) > 1 else everything

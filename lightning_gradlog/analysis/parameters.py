@@ -5,35 +5,40 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from ..schema import PARAMETER_COLUMNS
 
 
+def parameter_columns(records: Sequence[dict[str, Any]]) -> list[str]:
+    has_ratio = any("update_ratio" in record for record in records)
+    return [*PARAMETER_COLUMNS, "update_ratio"] if has_ratio else list(PARAMETER_COLUMNS)
+
+
 def parameter_frame(records: Sequence[dict[str, Any]]) -> pd.DataFrame:
     """The parameter table, from records as the JSON file holds them."""
-    extra = ["update_ratio"] if any("update_ratio" in record for record in records) else []
-    frame = pd.DataFrame(list(records), columns=[*PARAMETER_COLUMNS, *extra])
+    frame = pd.DataFrame(list(records), columns=parameter_columns(records))
     for column in ("shape", "aliases"):
         frame[column] = pd.Series([tuple(value) for value in frame[column]], dtype=object)
     integers = {"numel": "int64", "requires_grad": "bool", "optimizer": "Int64", "group": "Int64"}
-    return frame.astype(integers | dict.fromkeys(["grad_rms", *extra], "float64"))
+    return frame.astype(integers | dict.fromkeys(frame.filter(["grad_rms", "update_ratio"]), "float64"))
 
 
-def parameter_totals(parameters: pd.DataFrame) -> pd.DataFrame:
-    """A row per sub-model and a last one for the whole model."""
-    # Plain records: a Sequential has a sub-model per layer, and pandas takes a millisecond for each group.
-    records = parameters.to_dict("records")
+def parameter_totals(records: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A record per sub-model and a last one for the whole model."""
+    # A Sequential has a sub-model per layer, and pandas would take a millisecond for each group.
     parts = defaultdict(list)
     for record in records:
         parts[record["submodel"]].append(record)
-    return pd.DataFrame([{"name": n} | _totals(part) for n, part in [*parts.items(), ("(total)", records)]])
+    return [{"name": name} | _totals(part) for name, part in [*parts.items(), ("(total)", records)]]
 
 
-def _totals(part: list[dict[Any, Any]]) -> dict[str, Any]:
+def _totals(part: Sequence[dict[str, Any]]) -> dict[str, Any]:
     measured = [p for p in part if p["status"] in ("ok", "zero", "nonfinite") and p["numel"]]
     elements = sum(p["numel"] for p in measured)
-    norm = math.hypot(*(p["grad_rms"] * math.sqrt(p["numel"]) for p in measured))
+    sizes = np.array([p["grad_rms"] for p in measured], dtype=float)  # None becomes NaN.
+    norm = math.hypot(*sizes * np.sqrt([p["numel"] for p in measured]))
     counts = Counter(p["status"] for p in part)
     return {
         "tensors": len(part),

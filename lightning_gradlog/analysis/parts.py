@@ -1,4 +1,4 @@
-"""Inside tensors: their experts, heads or other parts, and the user's own statistics."""
+"""Inside tensors: their experts, heads or other parts."""
 
 import math
 from collections import defaultdict
@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..notices import LogError, closest, counted, listed
-from ..schema import MANY_PARTS, NOT_SPLIT, PARAMETER_KINDS, PARTS, Floats, Integers, own_stats
+from ..notices import closest, counted, listed
+from ..schema import MANY_PARTS, NOT_SPLIT, PARAMETER_KINDS, PARTS, Floats, Integers
 from ..storage.contents import LogContents
-from .blocks import Layout
-from .grid import Grid, Wide, pivot
+from ..storage.thinning import spaced_samples
 from .heat import Heat, heat_of_values
 from .labels import role_labels, short_labels
 from .layers import SUBJECTS
+from .samples import Samples
 
 _MOST_SAMPLES = 20
 
@@ -61,7 +61,8 @@ class PartMap(NamedTuple):
 
 def part_frame(log: LogContents, name: str, stat: str, kind: str) -> pd.DataFrame:
     """For `Run.parts`."""
-    rows = _split_rows(log)
+    rows = log.table(PARTS)
+    rows = rows[rows["parts"] != NOT_SPLIT]
     own = rows[rows["name"] == name]
     if own.empty:
         advice = closest(name, rows["name"].unique()) or " To record them, add it to `split`."
@@ -96,57 +97,38 @@ def history_of(log: LogContents, rows: pd.DataFrame) -> PartHistory:
         try:
             values[place, first : first + len(words) - 1] = list(map(float, words[1:]))
         except ValueError:
-            path = log.location.path(PARTS.suffix) if log.location else "The log"
-            name = rows["name"].iloc[0]
-            raise LogError(
-                f"{path} has damaged parts for {name!r} at step {steps[place]}. Delete that line."
-            ) from None
+            raise log.damage(PARTS, "parts", rows["name"].iloc[0], steps[place]) from None
     return PartHistory(lines[-1][0], steps, values)
 
 
-def rms_histories(
-    log: LogContents, grid: Grid, most_steps: int, start: int = 0
-) -> Iterator[tuple[str, PartHistory]]:
-    """Of each split tensor in the grid, at evenly spaced samples from step `start` on, with its last."""
-    rows = _rms_rows(log, grid)
+def rms_histories(samples: Samples, kind: str, most_steps: int, start: int = 0) -> dict[str, PartHistory]:
+    """Of each split tensor, at evenly spaced samples from step `start` on, with its last."""
+    rows = samples.part_rows(kind, "rms")
     rows = rows[rows["global_step"] >= start]
-    by_name = rows.groupby("name", sort=False).indices
-    for name in filter(by_name.__contains__, grid.names):
-        own = rows.iloc[by_name[name]]
-        steps = own["global_step"].unique()
-        if len(steps) > most_steps:
-            own = own[own["global_step"].isin(steps[:: -math.ceil(len(steps) / most_steps)])]
-        yield name, history_of(log, own)
+    rows = rows[spaced_samples(rows, most_steps)]
+    by_name = rows.groupby("name").indices
+    names = [name for name in samples.grids[kind].names if name in by_name]
+    return {name: history_of(samples.log, rows.iloc[by_name[name]]) for name in names}
 
 
-def count_parts(log: LogContents, grid: Grid) -> int:
-    """Of all the grid's split tensors, at one step."""
-    rows = _rms_rows(log, grid).drop_duplicates(["name", "first_part"])
-    return sum(text.count(" ") for text in rows["parts"].tolist())
-
-
-def part_maps(log: LogContents, grid: Grid, layout: Layout) -> list[PartMap]:
-    if not len(log.table(PARTS)):
-        return []
+def part_maps(samples: Samples, kind: str) -> list[PartMap]:
+    grid, layout = samples.grids[kind], samples.layout
     members: dict[tuple[str, str, int], dict[str, PartHistory]] = defaultdict(dict)
-    for name, history in rms_histories(log, grid, _MOST_SAMPLES, grid.steps[len(grid.steps) // 2]):
-        place = layout.place(name)
-        members[place.role if place.is_stacked else name, history.noun, history.values.shape[1]][name] = (
-            history
-        )
+    halfway = grid.steps[len(grid.steps) // 2]
+    for name, history in rms_histories(samples, kind, _MOST_SAMPLES, halfway).items():
+        members[layout.role_of(name), history.noun, history.values.shape[1]][name] = history
     maps = []
     for (role, noun, _), histories in members.items():
         names = list(histories)
         values = np.array([history.values.mean(axis=0) for history in histories.values()])
-        heat = heat_of_values(np.where(np.isfinite(values), values, np.nan))._replace(
-            nonfinite=~np.isfinite(values)
-        )
+        is_finite = np.isfinite(values)
+        heat = heat_of_values(np.where(is_finite, values, np.nan))._replace(nonfinite=~is_finite)
         blocks = short_labels([layout.place(name).block for name in names], 16)
         if len(set(blocks)) < len(blocks):
             blocks = short_labels(names, 40)
         steps = max((history.steps for history in histories.values()), key=len)
         label = role_labels([role if len(names) > 1 else names[0]])[0]
-        maps.append(PartMap(SUBJECTS[grid.kind], noun, label, names, blocks, heat, steps))
+        maps.append(PartMap(SUBJECTS[kind], noun, label, names, blocks, heat, steps))
     return maps
 
 
@@ -176,34 +158,3 @@ def leading_maps(maps: list[PartMap]) -> dict[str, PartMap]:
     for each in maps:
         by_noun[each.noun].append(each)
     return {noun: max(own, key=lambda each: each.zeros.sum()) for noun, own in by_noun.items()}
-
-
-def own_stats_of(log: LogContents) -> list[str]:
-    """The names of the user's functions. Without the JSON file, the table tells them."""
-    named = log.metadata.settings.get("stats")
-    return own_stats(log.table(PARTS)["stat"].unique() if named is None else named)
-
-
-def own_rows(log: LogContents, kind: str, stat: str) -> pd.DataFrame:
-    rows = log.table(PARTS)
-    return rows[(rows["stat"] == stat) & (rows["kind"] == kind)]
-
-
-def own_wide(log: LogContents, grid: Grid, stat: str) -> Wide:
-    """One of the user's statistics, at the steps and with the names of a grid."""
-    rows = own_rows(log, grid.kind, stat)
-    values, firsts = (
-        pivot(rows, column, grid.names).reindex(index=grid.steps).to_numpy(dtype=np.float64)
-        for column in ("value", "first_part")
-    )
-    return Wide(grid.steps, grid.names, values, np.isnan(firsts), grid.has("overflow"))
-
-
-def _split_rows(log: LogContents) -> pd.DataFrame:
-    rows = log.table(PARTS)
-    return rows[rows["parts"] != NOT_SPLIT]
-
-
-def _rms_rows(log: LogContents, grid: Grid) -> pd.DataFrame:
-    rows = own_rows(log, grid.kind, "rms")
-    return rows[rows["name"].isin(grid.names)]

@@ -1,7 +1,7 @@
 """The layer table, folded into blocks by roles."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from statistics import median
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from ..schema import PARAMETER_KINDS, SEVERITIES, Floats
 from .blocks import Layout
 from .labels import role_labels, short_labels
 from .layers import Layer, LayerTable
+from .samples import Samples
 
 _MOST_ROWS = 16
 # Roles that lie at least so many times below all others are pointed out.
@@ -97,7 +98,7 @@ def role_table(table: LayerTable, layout: Layout) -> RoleTable:
     members: dict[_Key, dict[int, list[int]]] = defaultdict(dict)
     for number, (layer, place) in enumerate(zip(table.layers, places, strict=True)):
         is_matrix = table.grid.kind not in PARAMETER_KINDS or layout.is_matrix(layer.name)
-        key = _Key(place.role if place.is_stacked else layer.name, is_matrix, place.is_stacked)
+        key = _Key(layout.role_of(layer.name), is_matrix, place.is_stacked)
         members[key].setdefault(index[place.block], []).append(number)
     roles = [_role(label, key, table, members[key]) for key, label in _labels(members).items()]
     roles.sort(key=lambda role: (not role.is_repeated, not role.is_matrix))
@@ -120,10 +121,11 @@ def _labels(keys: Collection[_Key]) -> dict[_Key, str]:
     return dict(zip(stacked + lone, labels, strict=True))
 
 
-def block_frame(names: Sequence[str], values: Mapping[str, float], layout: Layout) -> pd.DataFrame:
+def block_frame(samples: Samples, kind: str, stat: str) -> pd.DataFrame:
     """A row per block and a column per role. Where experts share a cell, it has their median."""
+    layout, values = samples.layout, samples.medians(kind, stat)
     cells = defaultdict[tuple[str, str], list[float]](list)
-    for name in names:
+    for name in samples.grid(kind).names:
         cells[layout.place(name)[:2]] += [values[name]] if name in values else []
     rows = {block: row for row, block in enumerate(layout.in_forward_order(block for block, _ in cells))}
     columns = {role: column for column, role in enumerate(dict.fromkeys(role for _, role in cells))}

@@ -9,7 +9,7 @@ from ..schema import ROWS, STEPS
 from ..storage import files
 from ..storage.contents import LogContents
 from ..storage.metadata import Metadata
-from .grid import Grid, sampled_steps
+from .samples import Samples
 
 
 class Remark(NamedTuple):
@@ -155,15 +155,15 @@ def last_loss(log: LogContents) -> float | None:
     return float(losses.iloc[-1]) if len(losses) else None
 
 
-def extent(log: LogContents, grids: dict[str, Grid]) -> str:
+def extent(samples: Samples) -> str:
     """How much the log holds, and how the run stands."""
-    steps = sampled_steps(grids)
+    log, grids, steps = samples.log, samples.grids, samples.steps
     sentences = ["The log has no rows."]
     if steps:
         tensors = counted(len({name for grid in grids.values() for name in grid.names}), "tensor")
         span = f"{len(steps):,} steps from {steps[0]:,} to " if len(steps) > 1 else "step "
         sentences = [f"{tensors} ({', '.join(grids)}) at {span}{steps[-1]:,}."]
-    skipped = len(grids["grad"].overflow_steps) if "grad" in grids else 0
+    skipped = len(samples.gradient_steps("overflow"))
     if "skip" in (log.metadata.settings.get("on_nonfinite"), log.metadata.settings.get("on_spike")):
         tallies = log.metadata.tallies
         skipped, taken = sum(each.skipped for each in tallies), sum(each.steps for each in tallies)
@@ -191,9 +191,9 @@ def _state(log: LogContents, sampled: list[int]) -> str:
     return sentences.get(metadata.state or "", f"The run ended early.{reach}")
 
 
-def remarks(log: LogContents, grids: dict[str, Grid]) -> list[Remark]:
+def remarks(samples: Samples) -> list[Remark]:
     """The findings, and why the figures may not cover the whole run."""
-    metadata = log.metadata
+    log, metadata = samples.log, samples.log.metadata
     lines = [Remark(f"{f.severity.capitalize()}: {f.rule}", f.message, f.severity) for f in metadata.findings]
     if log.is_excerpt:
         text = "The verdict and the findings are of the whole run. So is any answer that says so."
@@ -204,7 +204,7 @@ def remarks(log: LogContents, grids: dict[str, Grid]) -> list[Remark]:
     if metadata.dropped_tensor_files:
         text = f"The saved tensors of {counted(metadata.dropped_tensor_files, 'step')} could not be written."
         lines.append(Remark("Tensors missing", text, "warning"))
-    kept = len(sampled_steps(grids))
+    kept = len(samples.steps)
     if (log.steps_logged or 0) > kept:
         text = (
             f"This workbook keeps {kept:,} of the {log.steps_logged:,} logged steps, and the figures here "

@@ -35,5 +35,5 @@ def parameter_table(
     inventory = Inventory(model, as_optimizers(optimizer))
     everything = range(len(inventory.parameters))
     table = inventory.moments_of(everything, inventory.gradients(everything), Ranks.of_model(model))
-    frame = parameter_frame(inventory.records(moments.status(table).tolist(), moments.rms(table)))
-    return parameter_totals(frame) if totals else frame
+    records = inventory.records(moments.status(table).tolist(), moments.rms(table))
+    return pd.DataFrame(parameter_totals(records)) if totals else parameter_frame(records)

@@ -68,12 +68,11 @@ class Workbook:
         self.stop_helper()
         self._owed = None
         log = self._log
-        with ProgressBar("gradlog: writing the workbook", "B") as bar:
-            bar.total = 2 * log.size  # A large log is read twice.
+        with ProgressBar("gradlog: reading the log", "B", 2 * log.size) as bar:  # A large log is read twice.
             sources = [replace(source, on_block=bar.update) for source in log.sources()]
             contents = thinned_contents(sources, log.completed(metadata), log.location, len(self._stats))
-            with files.replacing(path) as file:
-                write.write_workbook(contents, file, self._stats)
+        with files.replacing(path) as file:
+            write.write_workbook(contents, file, self._stats)
 
     def stop_helper(self) -> None:
         helper, self._helper = self._helper, None

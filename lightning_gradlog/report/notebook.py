@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-import numpy as np
-
 from ..analysis.compare import Comparison
 from ..analysis.groups import group_table
+from ..analysis.heat import EMPTY
 from ..analysis.labels import role_labels, shared_prefix
 from ..analysis.overview import Overview
 from . import compare, theme
@@ -63,24 +62,19 @@ def _blocks(overview: Overview) -> str:
     table = overview.tables[0]
     whole, heat = overview.block_map(table)
     frame = whole.iloc[:_MOST_BLOCKS, :_MOST_ROLES]
-    prefix, shades = shared_prefix(list(frame.index)), heat.shades(len(theme.PALETTE))
-    cells = [
-        list(map(_shaded_cell, sizes, own)) for sizes, own in zip(frame.to_numpy(), shades, strict=False)
-    ]
-    for mark, where in heat.marks.items():
-        look = f"white-space:nowrap;background:#{theme.MARKS[mark]};color:#{theme.ink_on_mark(mark)}"
-        for row, column in np.argwhere(where[:_MOST_BLOCKS, :_MOST_ROLES]):
-            cells[row][column] = _cell(mark, look=look)
+    prefix, looks = shared_prefix(list(frame.index)), heat.looks(len(theme.PALETTE))
     rows = [_header([f"{prefix}…" if prefix else "block", *role_labels(list(frame.columns))])]
-    for block, own in zip(frame.index, cells, strict=True):
-        rows.append(_cell(block.removeprefix(prefix), "th") + "".join(own))
+    for block, sizes, own in zip(frame.index, frame.to_numpy(), looks, strict=False):
+        rows.append(_cell(block.removeprefix(prefix), "th") + "".join(map(_heat_cell, sizes, own)))
     rest = "" if frame.shape == whole.shape else " These are the first of them; run.blocks() has all."
     return f"<p>{table.subject} RMS by block and role, the median over the steps.{rest}</p>{_table(rows)}"
 
 
-def _shaded_cell(size: float, shade: int) -> str:
-    look = f"white-space:nowrap;background:#{theme.PALETTE[shade]};color:#{theme.ink_on(shade)}"
-    return _cell("" if np.isnan(size) else f"{size:.1e}", look=look if shade >= 0 else "")
+def _heat_cell(size: float, look: int) -> str:
+    if look == EMPTY:
+        return _cell("")
+    fill, ink, mark = theme.SWATCHES[look]
+    return _cell(mark or f"{size:.1e}", look=f"white-space:nowrap;background:#{fill};color:#{ink}")
 
 
 def _table(rows: Sequence[str], kind: str = "figures") -> str:

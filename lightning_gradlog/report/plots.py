@@ -2,9 +2,8 @@
 
 import io
 import math
-import os
 import warnings
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from matplotlib import font_manager, rcParams
@@ -16,7 +15,7 @@ from matplotlib.patches import Patch
 from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 
-from ..analysis.curves import Curve, role_curve
+from ..analysis.curves import Curve, layer_curve, role_curve
 from ..analysis.depth import Depth, depth_of
 from ..analysis.heat import Heat, heat_of, role_heat
 from ..analysis.histograms import FORMATS as NUMBER_FORMATS, Magnitudes
@@ -25,14 +24,13 @@ from ..analysis.layers import NONFINITE, SUBJECTS
 from ..analysis.overview import Overview
 from ..notices import warn
 from ..schema import Integers
-from ..storage import files
 from ..storage.contents import LogContents
 from . import theme
 from .text import printable
-from .theme import PALETTE
 
 FORMATS = (".png", ".svg", ".pdf")
 
+_COLORMAP = ListedColormap([f"#{color}" for color in theme.PALETTE])
 _MOST_LABELS = 22
 _HEAT_SPANS = 200
 # Tried, where installed, for the characters that the default font lacks.
@@ -77,8 +75,7 @@ def draw(log: LogContents) -> Figure:
 
 def _layers(overview: Overview, by_depth: Axes, heat: Axes, over_time: Axes) -> None:
     """A large model is shown by its roles."""
-    table = overview.tables[0]
-    roles = overview.roles(table)
+    table, roles = overview.tables[0], overview.roles[0]
     depth = depth_of(table, roles)
     _depth(by_depth, depth)
     if overview.is_large and len(roles.leading) > 2:
@@ -86,19 +83,17 @@ def _layers(overview: Overview, by_depth: Axes, heat: Axes, over_time: Axes) -> 
         title = f"{table.subject} RMS by role and block"
         _heat_map(heat, role_heat(roles, roles.leading, _HEAT_SPANS), names, title)
         looks = dict(zip((series.label for series in depth.series), theme.depth_looks(depth), strict=True))
-        _curve(
-            over_time, role_curve(overview.log, overview.grids, table, roles), looks, has_legend_outside=True
-        )
+        _curve(over_time, role_curve(overview, table, roles), looks, has_legend_outside=True)
     else:
         title = f"{table.subject} RMS by layer and step"
         _heat_map(heat, heat_of(table, _HEAT_SPANS), short_labels(table.grid.names, 28), title)
-        _curve(over_time, overview.layer_curve, has_legend_outside=True)
+        _curve(over_time, layer_curve(overview, table), has_legend_outside=True)
 
 
-def save(figure: Figure, path: str) -> None:
-    with warnings.catch_warnings(record=True) as caught, files.replacing(path) as file:
+def save(figure: Figure, file: BinaryIO, kind: str) -> None:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        figure.savefig(file, format=os.path.splitext(path)[1][1:].lower(), dpi=120)
+        figure.savefig(file, format=kind, dpi=120)
     # matplotlib warns once for each character.
     if any("missing from" in str(warning.message) for warning in caught):
         warn("No installed font has every character of these names. Install one, such as Noto Sans CJK.")
@@ -121,11 +116,8 @@ def _depth(axes: Axes, depth: Depth) -> None:
 
 
 def _heat_map(axes: Axes, heat: Heat, names: list[str], title: str) -> None:
-    colors = [f"#{color}" for color in PALETTE]
-    image = to_rgba_array([*colors, "white"])[heat.shades(len(PALETTE))]
-    marks = [(label, where, theme.MARKS[label]) for label, where in heat.marks.items()]
-    for _, where, color in marks:
-        image[where] = to_rgba_array(f"#{color}")
+    colors = to_rgba_array([*(f"#{swatch.fill}" for swatch in theme.SWATCHES), "white"])
+    image = colors[heat.looks(len(theme.PALETTE))]
     # With more layers than pixels, `nearest` would leave some out altogether.
     axes.imshow(image, aspect="auto", interpolation="nearest" if len(image) <= 300 else "antialiased")
     rows = np.arange(len(image))[:: math.ceil(len(image) / _MOST_LABELS)]
@@ -133,9 +125,10 @@ def _heat_map(axes: Axes, heat: Heat, names: list[str], title: str) -> None:
     most_ticks = min(8, 45 // max(map(len, heat.labels)) + 1)
     spans = range(0, len(heat.labels), math.ceil(len(heat.labels) / most_ticks))
     axes.set_xticks(spans, [_literal(heat.labels[span]) for span in spans])
-    scale = ScalarMappable(LogNorm(10.0**heat.low, 10.0**heat.high), ListedColormap(colors))
+    scale = ScalarMappable(LogNorm(10.0**heat.low, 10.0**heat.high), _COLORMAP)
     axes.figure.colorbar(scale, ax=axes, pad=0.02, aspect=30).ax.tick_params(labelsize=8)
-    keys = [Patch(color=f"#{color}", label=label) for label, where, color in marks if where.any()]
+    shown = [mark for mark, where in heat.marks.items() if where.any()]
+    keys = [Patch(color=f"#{theme.MARKS[mark]}", label=mark) for mark in shown]
     if keys:
         axes.legend(
             handles=keys, fontsize=8, frameon=False, ncols=3, bbox_to_anchor=(0.5, -0.06), loc="upper center"
@@ -149,7 +142,7 @@ def _distribution(axes: Axes, magnitudes: Magnitudes) -> None:
     edges = 2.0 ** np.arange(lowest, lowest + shares.shape[1] + 1)
     starts = np.append(steps, steps[-1] + max(np.diff(steps[-2:]), default=1))
     axes.set_yscale("log")
-    axes.pcolormesh(starts, edges, shares.T, cmap=ListedColormap([f"#{color}" for color in PALETTE]))
+    axes.pcolormesh(starts, edges, shares.T, cmap=_COLORMAP)
     for name, power in NUMBER_FORMATS.items():
         if edges[0] <= 2.0**power <= edges[-1]:
             axes.axhline(2.0**power, color=f"#{theme.RED}", linewidth=0.8, linestyle="--")

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from ..analysis.depth import log_range
-from ..analysis.grid import sampled_steps
 from ..analysis.groups import GroupSummary, group_table
-from ..analysis.heat import role_heat
+from ..analysis.heat import Heat, role_heat
 from ..analysis.labels import shared_prefix
 from ..analysis.layers import Layer, LayerTable
 from ..analysis.overview import Overview
@@ -21,6 +20,7 @@ from ..notices import counted
 from ..schema import FINDING_COLUMNS, Finding
 from ..storage.contents import LogContents
 from .text import columns, figure, paragraph, printable, with_nan_spelled
+from .theme import SIGNS
 
 _BAR, _SHORT_BAR, _STRIP = 16, 10, 32
 _MOST_BLOCKS, _PARTS_STRIP = 8, 64
@@ -40,7 +40,7 @@ def as_text(log: LogContents, *, in_full: bool = False) -> str:
         lines.append(f"{overview.verdict.check_count} For the checks and every layer, add --all.")
     else:
         lines.append(overview.verdict.check_count + (" To list them, add --all." if checks else ""))
-    tables = [_roles(overview.roles(table)) if is_short else _layers(table) for table in overview.tables]
+    tables = map(_roles, overview.roles) if is_short else map(_layers, overview.tables)
     shown = overview.part_maps if in_full else leading_maps(overview.part_maps).values()
     maps = [_part_map(each, in_full=in_full) for each in shown]
     parts = [
@@ -66,7 +66,7 @@ def verdict_lines(overview: Overview) -> list[str]:
 
 def as_json(log: LogContents) -> str:
     overview = Overview(log)
-    steps = sampled_steps(overview.grids)
+    steps = overview.steps
     content = {
         "path": log.path,
         "state": log.metadata.state,
@@ -108,17 +108,16 @@ def _layers(table: LayerTable) -> str:
 def _roles(table: RoleTable) -> str:
     """Each role's median over the blocks, and a strip with a character for each block."""
     roles = table.leading
-    heat, levels = role_heat(table, roles, _STRIP), _levels()
-    strips = np.array([*levels, "0", "-", "!", " "])[heat.looks(len(levels))]
+    heat = role_heat(table, roles, _STRIP)
     has_updates = any(role.summary.update_rms is not None for role in roles)
     titles = ["median", "update"] if has_updates else ["median"]
     rows = [[f"{table.subject} RMS by role", "status", *titles, "(log)", "first to last block", ""]]
-    for role, strip in zip(roles, strips.tolist(), strict=True):
+    for role, strip in zip(roles, _strips(heat), strict=True):
         layer = role.summary
         figures = map(figure, [layer.median, layer.update_rms][: len(titles)])
         bar = _bar(layer, heat.low, heat.high, _SHORT_BAR)
         pointer = _pointer([*layer.findings, "weakest"] if layer.name in table.weakest else layer.findings)
-        rows.append([layer.name, layer.verdict, *figures, bar, "".join(strip), pointer])
+        rows.append([layer.name, layer.verdict, *figures, bar, strip, pointer])
     text = columns(rows, "<<" + ">" * len(titles) + "<<<")
     left_out = len(table.roles) - len(roles)
     return f"{text}\n... and {counted(left_out, 'more role')}" if left_out else text
@@ -126,7 +125,7 @@ def _roles(table: RoleTable) -> str:
 
 def _part_map(parts: PartMap, *, in_full: bool) -> str:
     """A character for each part, or for the smallest of a few. Unless `in_full`, the worst blocks only."""
-    heat, levels, number = parts.heat, _levels(), parts.heat.values.shape[1]
+    heat, number = parts.heat, parts.heat.values.shape[1]
     span = math.ceil(number / _PARTS_STRIP)
     starts = np.arange(0, number, span)
     nonfinite = np.logical_or.reduceat(heat.nonfinite, starts, axis=1)
@@ -135,14 +134,14 @@ def _part_map(parts: PartMap, *, in_full: bool) -> str:
         nonfinite=nonfinite,
         no_grad=heat.no_grad[:, starts],
     )
-    strips = np.array([*levels, "0", "-", "!", " "])[narrow.looks(len(levels))]
+    strips = _strips(narrow)
     with np.errstate(all="ignore"):
         evenness = np.nan_to_num(heat.values.min(axis=1) / heat.values.max(axis=1))
     worst_first = np.lexsort([evenness, -parts.zeros])
     chosen = np.sort(worst_first if in_full else worst_first[:_MOST_BLOCKS])
     scale = f", the smallest of each {span}" if span > 1 else ""
     rows = [["block", "zero", f"{parts.noun} 0 to {number - 1:,}{scale}"]]
-    rows += [[parts.blocks[row], f"{parts.zeros[row]:,}", "".join(strips[row])] for row in chosen]
+    rows += [[parts.blocks[row], f"{parts.zeros[row]:,}", strips[row]] for row in chosen]
     lines = [paragraph(f"{parts.title}, the mean of {parts.period}:"), columns(rows, "<><")]
     if len(chosen) < len(strips):
         lines.append(f"... and {counted(len(strips) - len(chosen), 'more block')}. For all, add --all.")
@@ -166,7 +165,9 @@ def _pointer(remarks: Iterable[str]) -> str:
     return f"<- {text}" if text else ""
 
 
-def _levels() -> str:
-    """From low to high, in characters that the terminal has."""
+def _strips(heat: Heat) -> list[str]:
+    """A character for each cell, of those that the terminal has."""
     is_unicode = (getattr(sys.stdout, "encoding", None) or "utf").lower().startswith("utf")
-    return "▁▂▃▄▅▆▇█" if is_unicode else "_.:=+*#@"
+    levels = "▁▂▃▄▅▆▇█" if is_unicode else "_.:=+*#@"
+    signs = np.array([*levels, *SIGNS.values(), " "])
+    return ["".join(row) for row in signs[heat.looks(len(levels))]]

@@ -2,24 +2,21 @@
 
 import math
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..analysis.grid import Wide
+
 _MOST_IMPLICIT_ZEROS = 200_000_000
 
 
-class TensorTable(NamedTuple):
-    """A tensor in two dimensions. `header` starts with a title, and `digits` is an exact %-format."""
+def as_table(name: str, tensor: Any) -> tuple[str, Wide, str]:
+    """A title, the table, and a %-format that is exact for its numbers.
 
-    header: list[str]
-    values: NDArray[Any]
-    digits: str
-
-
-def as_table(name: str, tensor: Any) -> TensorTable:
-    """A row for each index of the first dimension; the other dimensions are flattened into columns."""
+    It has a row for each index of the first dimension. The other dimensions are flattened into columns.
+    """
     array = _as_array(name, tensor)
     rows, *rest = array.shape or (1,)
     titles = ["value"]
@@ -32,7 +29,8 @@ def as_table(name: str, tensor: Any) -> TensorTable:
     digits = "%d"
     if values.dtype.kind == "f":
         digits = "%r" if values.dtype == np.float64 else "%.9g"
-    return TensorTable([f"{name} {tuple(array.shape)}", *titles], values, digits)
+    nowhere = np.zeros(values.shape, dtype=bool)
+    return f"{name} {tuple(array.shape)}", Wide(np.arange(rows), titles, values, nowhere, nowhere), digits
 
 
 def _as_array(name: str, tensor: Any) -> NDArray[Any]:

@@ -84,10 +84,19 @@ PALETTE = [blend(_ANCHORS, shade / 31) for shade in range(32)]
 RATIO_PALETTE = [blend([(94, 60, 153), (240, 240, 240), (27, 120, 55)], shade / 32) for shade in range(33)]
 
 
-def ink_on_mark(mark: str) -> str:
-    return "FFFFFF" if mark == NONFINITE else "000000"
+class Swatch(NamedTuple):
+    """The colours of a heat map's cell and of its text. A `mark` stands in place of the cell's number."""
+
+    fill: str
+    ink: str
+    mark: str = ""
 
 
-def ink_on(shade: int) -> str:
-    """The colour of text on this shade of the palette."""
-    return "FFFFFF" if shade >= 0.55 * len(PALETTE) else "000000"
+# In the order of `Heat.looks`, which ends with the empty cell.
+SWATCHES = [
+    *(Swatch(fill, "000000") for fill in PALETTE[:18]),
+    *(Swatch(fill, "FFFFFF") for fill in PALETTE[18:]),
+    Swatch(MARKS[ZERO], "000000", ZERO),
+    Swatch(MARKS[NO_GRADIENT], "000000", NO_GRADIENT),
+    Swatch(MARKS[NONFINITE], "FFFFFF", NONFINITE),
+]

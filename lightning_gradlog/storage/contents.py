@@ -51,6 +51,11 @@ class LogContents:
     def finding_steps(self) -> list[int]:
         return [finding.first_step for finding in self.metadata.findings]
 
+    def damage(self, table: Table, column: str, name: str, step: int) -> LogError:
+        """For a cell of text that holds several numbers, and is parsed only when it is needed."""
+        path = self.location.path(table.suffix) if self.location else "The log"
+        return LogError(f"{path} has damaged {column} for {name!r} at step {step}. Delete that line.")
+
     def tensor(self, name: str, step: int | None, kind: str) -> Any:
         """Load a whole tensor that was saved beside the tables."""
         steps = self.location.tensor_steps() if self.location else []

@@ -205,6 +205,15 @@ def open_binary(path: str) -> BinaryIO:
     return cast(BinaryIO, fs.open(inner, "rb"))
 
 
+def start_of(path: str, size: int) -> bytes:
+    """The first bytes of a file, or none if there is no such file."""
+    try:
+        with open_binary(path) as file:
+            return file.read(size)
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        return b""
+
+
 def remove(path: str) -> None:
     fs, inner = filesystem(path)
     fs.rm_file(inner)

@@ -68,6 +68,13 @@ def histogram_steps(tensors: int) -> int:
     return min(_HISTOGRAM_STEPS, max(_HISTOGRAM_ROWS // max(tensors, 1), 2))
 
 
+def spaced_samples(rows: pd.DataFrame, most: int) -> Mask:
+    """Evenly spaced steps of each name. They are counted back from its last, as optimizers may take turns."""
+    steps = rows.groupby("name")["global_step"]
+    stride = np.ceil(steps.transform("nunique") / most)
+    return np.asarray((steps.rank(method="dense", ascending=False) - 1) % stride == 0)
+
+
 def extremes(values: Floats, span: int) -> tuple[Integers, Integers]:
     """For each `span` rows, and each column, the rows of the lowest and the highest value, if it has one."""
     count = math.ceil(len(values) / span)

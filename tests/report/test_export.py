@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from lightning_gradlog.cli import main
-from lightning_gradlog.report import export
 from lightning_gradlog.schema import unescape_name
 from tests.report.books import values
 from tests.report.logs import AWKWARD_NAMES, row, rows, write_log
@@ -106,13 +105,13 @@ def test_an_earlier_export_is_replaced(log):
 
 
 def test_a_failed_export_keeps_the_old_file(log, monkeypatch, capsys):
-    def fill_the_disk(run, file, stats, progress):
+    def fill_the_disk(run, file, stats):
         file.write(b"half")
         raise OSError(28, "No space left on device")
 
     path = exported(log, "all.xlsx")
     before = path.read_bytes()
-    monkeypatch.setattr(export, "write_workbook", fill_the_disk)
+    monkeypatch.setattr("lightning_gradlog.report.workbook.write.write_workbook", fill_the_disk)
     assert main(["export", str(log), "-o", str(path)]) == 2
     assert "No space left on device" in capsys.readouterr().err
     assert path.read_bytes() == before

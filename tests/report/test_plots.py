@@ -123,7 +123,7 @@ def test_names_are_drawn_as_they_are(tmp_path):
     names = ["$x^$", "_hidden", "a$b", "0.10", r"\$"]
     figure = write_log(tmp_path, [row(0, name, 1.0) for name in names]).plot()
     with matplotlib.rc_context({"svg.fonttype": "none"}):
-        plots.save(figure, str(tmp_path / "plot.svg"))
+        plots.save(figure, tmp_path / "plot.svg", "svg")
     texts = [element.text for element in ElementTree.parse(tmp_path / "plot.svg").iterfind(".//{*}text")]
     assert [texts.count(name) for name in names] == [3] * len(names)
 
@@ -131,7 +131,7 @@ def test_names_are_drawn_as_they_are(tmp_path):
 def test_characters_that_no_font_has_give_one_warning(tmp_path):
     figure = write_log(tmp_path, [row(0, "\U00013000\U00013001", 1.0)]).plot()
     with pytest.warns(GradlogWarning, match="No installed font") as caught:
-        plots.save(figure, str(tmp_path / "plot.png"))
+        plots.save(figure, tmp_path / "plot.png", "png")
     assert len(caught) == 1
 
 

@@ -6,7 +6,9 @@ from collections import defaultdict
 from ...analysis.compare import RUNS, Comparison, Pair
 from ...analysis.curves import Curve
 from ...analysis.depth import Depth, Series, depth_of
-from ...analysis.layers import MARKS, NONFINITE, SILENT
+from ...analysis.layers import MARKS, NONFINITE, SILENT, layer_table
+from ...analysis.roles import role_table
+from ...schema import Integers
 from .. import theme
 from ..compare import PAIR_TITLES, pair_cells, ratio_cell
 from ..text import printable
@@ -40,25 +42,25 @@ def _curves(comparison: Comparison) -> list[Data]:
 
 def _merged(curves: list[tuple[str, Curve]]) -> Data:
     lines = []
-    marks: dict[str, list[int]] = {}
+    marks: dict[str, Integers] = {}
     levels = defaultdict(list)
     for letter, curve in curves:
         for line in curve.lines:
             lines.append(line._replace(label=f"{letter}: {line.label}" if len(curve.lines) > 1 else letter))
-        marks |= {f"{letter}: {mark}": steps.tolist() for mark, steps in curve.marks.items()}
+        marks |= {f"{letter}: {mark}": steps for mark, steps in curve.marks.items()}
         for level in curve.levels:
             levels[level].append(letter)
     named = tuple(
         (f"{label} in {' and '.join(letters)}", level) for (label, level), letters in levels.items()
     )
     title = max((curve.title for _, curve in curves), key=len)
-    return curve_data(Curve(title, lines, levels=named)) | {"marks": marks}
+    return curve_data(Curve(title, lines, marks, named))
 
 
 def _table(comparison: Comparison, kind: str) -> Data:
     """A's table, with the layers that B has too. Its map shows their ratio."""
     overview = comparison.runs[0]
-    table = table_data(overview, overview.table(kind))
+    table = table_data(overview, layer_table(overview, kind))
     pairs = {printable(pair.name): pair for pair in comparison.pairs[kind]}
     layers = [layer | _figures(pairs[layer["name"]]) for layer in table["layers"] if layer["name"] in pairs]
     distances = [abs(math.log10(layer["size"])) for layer in layers if layer["size"]]
@@ -84,8 +86,10 @@ def _figures(pair: Pair) -> Data:
 
 def _depth(comparison: Comparison, kind: str) -> Data:
     """A role has the same colour in both runs, and B's lines are dashed."""
-    tables = [run.table(kind) for run in comparison.runs]
-    depths = [depth_of(table, run.roles(table)) for run, table in zip(comparison.runs, tables, strict=True)]
+    depths = []
+    for run in comparison.runs:
+        table = layer_table(run, kind)
+        depths.append(depth_of(table, role_table(table, run.layout)))
     names = list(dict.fromkeys(name for depth in depths for name in depth.names))
     low, high = min(depth.low for depth in depths), max(depth.high for depth in depths)
     edges = {SILENT: 10.0**low, NONFINITE: 10.0**high}

@@ -9,14 +9,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ...analysis.curves import Curve, curves_of, gaps_of, own_gaps
+from ...analysis.curves import Curve, curves_of
 from ...analysis.depth import Depth, depth_of
 from ...analysis.grid import Grid, Wide
 from ...analysis.histograms import FORMATS
 from ...analysis.labels import role_labels, shared_prefix, short_labels
-from ...analysis.layers import MARKS, NO_GRADIENT, NONFINITE, SUBJECTS, ZERO, LayerTable
+from ...analysis.layers import MARKS, SUBJECTS, LayerTable
 from ...analysis.overview import Overview
-from ...analysis.parts import PartMap, count_parts, rms_histories
+from ...analysis.parts import PartMap, rms_histories
+from ...analysis.roles import role_table
 from ...schema import COSINES, PARTS, STEPS, Integers, Mask
 from ...storage.thinning import near
 from .. import theme
@@ -28,8 +29,7 @@ Data = dict[str, Any]
 _MOST_VALUES, _CURVE_SPANS = 1_000_000, 10_000
 _MOST_PART_VALUES, _MOST_PART_STEPS = 400_000, 200
 # A sample of a layer has a bit for each of these.
-_GAP = "gap"
-_FLAGS = (*MARKS, _GAP)
+_FLAGS = (*MARKS, "gap")
 
 
 def page_data(overview: Overview) -> Data:
@@ -68,7 +68,7 @@ def _findings(overview: Overview) -> Iterator[Data]:
 
 def fine_curves(overview: Overview) -> list[Curve]:
     """With enough points to zoom in."""
-    return curves_of(overview.log, overview.grids, overview.scalars, _CURVE_SPANS)
+    return curves_of(overview, _CURVE_SPANS)
 
 
 def curve_data(curve: Curve) -> Data:
@@ -91,7 +91,8 @@ def depth_data(depth: Depth, looks: list[theme.Look]) -> Data:
 
 
 def table_data(overview: Overview, table: LayerTable) -> Data:
-    depth, (frame, heat) = depth_of(table, overview.roles(table)), overview.block_map(table)
+    depth = depth_of(table, role_table(table, overview.layout))
+    frame, heat = overview.block_map(table)
     blocks, roles = ({label: place for place, label in enumerate(axis)} for axis in frame.axes)
     aliases = {record["name"]: record["aliases"] for record in overview.log.metadata.parameters}
     layers = []
@@ -147,19 +148,15 @@ def _histories(overview: Overview, thinned: list[str]) -> Iterator[Data]:
         grid = grids[kind]
         is_start = near(grid.steps, log.finding_steps)
         is_start[::span] = True
-        wide = overview.wide(kind, stat)
-        gaps = own_gaps(log, grids, grid, wide) if stat in overview.own_stats else gaps_of(log, grids, grid)
-        history = _history(wide, _flags(grid, gaps), np.flatnonzero(is_start), is_log=stat == "rms")
+        flags = _flags(grid, overview.gaps(kind, stat))
+        history = _history(overview.wide(kind, stat), flags, np.flatnonzero(is_start), is_log=stat == "rms")
         yield {"title": title} | history
 
 
 def _flags(grid: Grid, gaps: Mask) -> NDArray[np.uint8]:
-    masks = {NONFINITE: grid.has("nonfinite"), NO_GRADIENT: grid.has("no_grad"), ZERO: grid.has("zero")}
-    masks[_GAP] = gaps
-    flags = np.zeros(gaps.shape, dtype=np.uint8)
-    for bit, name in enumerate(_FLAGS):
-        flags[masks[name]] |= 1 << bit
-    return flags
+    """In the order of `_FLAGS`."""
+    masks = [grid.has("nonfinite"), grid.has("no_grad"), grid.has("zero"), gaps]
+    return np.asarray(np.packbits(masks, axis=0, bitorder="little")[0])
 
 
 def _history(wide: Wide, flags: NDArray[np.uint8], starts: Integers, *, is_log: bool) -> Data:
@@ -209,12 +206,12 @@ def _part_map(parts: PartMap) -> Data:
 
 
 def _part_histories(overview: Overview, thinned: list[str]) -> Iterator[Data]:
-    log = overview.log
-    grids = list(overview.grids.values()) if len(log.table(PARTS)) else []
-    total = sum(count_parts(log, grid) for grid in grids)
+    grids = list(overview.grids.values()) if len(overview.log.table(PARTS)) else []
+    latest = [history for grid in grids for history in rms_histories(overview, grid.kind, 1).values()]
+    total = sum(history.values.size for history in latest)
     most_steps = min(max(_MOST_PART_VALUES // max(total, 1), 2), _MOST_PART_STEPS)
     for grid in grids:
-        for name, (noun, steps, values) in rms_histories(log, grid, most_steps):
+        for name, (noun, steps, values) in rms_histories(overview, grid.kind, most_steps).items():
             if len(grid.steps) > most_steps:
                 thinned.append("The parts of a tensor are shown at some evenly spaced samples.")
             yield {

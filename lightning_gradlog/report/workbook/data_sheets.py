@@ -1,7 +1,7 @@
 """Sheets of numbers with a label for each row and column, split where Excel's limits demand it."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -11,38 +11,48 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from ...analysis.grid import Wide
+from ...analysis.heat import EMPTY
 from ...analysis.histograms import FORMATS, Magnitudes
 from ...analysis.labels import shared_prefix
-from ...analysis.layers import NONFINITE, ZERO
 from ...analysis.overview import Overview
 from ...analysis.parts import PartMap
-from ...schema import Floats, Integers, Mask
+from ...schema import Floats, Integers
 from ..text import text_width
-from ..theme import MARKS, PALETTE, SIGNS, ink_on, ink_on_mark
+from ..theme import PALETTE, SIGNS, SWATCHES
 from . import styles
 from .xlsx.sheet import BLANK, MAX_CELLS, MAX_COLUMNS, MAX_ROWS, Cell, NumberRows, Sheet, Style
 
-_NUMBER = Style(number="0.000E+00")
-_STAT_STYLES = {
-    "zero_frac": Style(number="0.00%"),
-    "nonfinite": styles.COUNT,
-    "cosine": Style(number="0.000"),
-}
 _LABEL = Style(number="0", bold=True, fill="F2F2F2", align="right")
 _HEADER = styles.NUMBER_HEADER._replace(wrap=True)
 _SKIPPED = Style(color="8C8C8C", fill="F2F2F2", align="right")
 _NARROWEST, _WIDEST = 12, 42
 # A wider map of parts shows only its colours. The numbers are still in the cells.
-_MOST_NUMBERS = 16
+_MOST_NUMBERS, _HIDDEN = 16, ";;;"
+# Two looks for `_coloured_sheets`: the mark for NaN or inf, and a number without a colour.
+_NOT_COUNTED, _UNCOLOURED = len(SWATCHES) - 1, len(SWATCHES)
 
 
-def stat_sheets(kind: str, stat: str, wide: Wide) -> Iterator[Sheet]:
-    # Nine digits are what the CSV holds.
-    return _step_sheets(f"{kind} {stat}", wide, _STAT_STYLES.get(stat, _NUMBER), "%.9g")
+def wide_sheets(
+    name: str, wide: Wide, digits: str, number: str | None = None, title: str = "global_step"
+) -> Iterator[Sheet]:
+    """Gaps are empty, NaN and inf are red text, and whatever the loss scaler skipped is grey.
 
-
-def scalar_sheets(scalars: Wide) -> Iterator[Sheet]:
-    return _step_sheets("Scalars", scalars, _NUMBER, "%r")
+    Args:
+        digits: The %-format in which the numbers are stored.
+        number: The format in which they are shown. By default, floats are in scientific notation.
+        title: Of the first column.
+    """
+    values, words = wide.values, ("NaN", "inf", "-inf")
+    number = number or ("0.000E+00" if values.dtype.kind == "f" else "0")
+    looks: list[Style | Cell] = [Style(number), *((word, styles.NOT_FINITE) for word in words)]
+    looks += [_SKIPPED._replace(number=number), *((word, _SKIPPED) for word in words), BLANK]
+    choice = np.zeros(values.shape, dtype=np.int8)
+    for look, where in enumerate([np.isnan(values), values == np.inf, values == -np.inf], 1):
+        choice[where] = look
+    choice[wide.overflow] += 1 + len(words)
+    choice[wide.missing] = len(looks) - 1
+    numbers = NumberRows(wide.steps.tolist(), _LABEL, values, looks, choice, digits)
+    return _split(name, [title, *wide.names], numbers)
 
 
 def step_sheets(steps: pd.DataFrame) -> Iterator[Sheet]:
@@ -52,7 +62,7 @@ def step_sheets(steps: pd.DataFrame) -> Iterator[Sheet]:
     is_measured = np.isin(names, ["loss", "grad_norm", "total_norm"]) & ~np.isnan(values).all(axis=0)
     missing = np.isnan(values) & ~np.outer(steps["nonfinite"] > 0, is_measured)
     wide = Wide(steps["global_step"].to_numpy(), names, values, missing, np.zeros(values.shape, dtype=bool))
-    return _step_sheets("Steps", wide, Style(), "%.9g")
+    return wide_sheets("Steps", wide, "%.9g", "General")
 
 
 def frame_sheets(name: str, frame: pd.DataFrame) -> Iterator[Sheet]:
@@ -77,9 +87,7 @@ def block_sheets(overview: Overview) -> Iterator[Sheet]:
     prefix = shared_prefix(list(frame.index))
     header = [f"block within {prefix[:-1]}" if prefix else "block", *frame.columns]
     blocks = [block.removeprefix(prefix) for block in frame.index]
-    return _coloured_sheets(
-        "Blocks", header, blocks, heat.values, heat.shades(len(PALETTE)), "0.0E+00", heat.marks
-    )
+    return _coloured_sheets("Blocks", header, blocks, heat.values, heat.looks(len(PALETTE)), "0.0E+00")
 
 
 def part_sheets(maps: Sequence[PartMap]) -> Iterator[Sheet]:
@@ -88,23 +96,13 @@ def part_sheets(maps: Sequence[PartMap]) -> Iterator[Sheet]:
         own = [each for each in maps if each.noun == noun]
         names = [name for each in own for name in each.names]
         width = max(each.heat.values.shape[1] for each in own)
-        is_wide = width > _MOST_NUMBERS
         values = _stacked([each.heat.values for each in own], width, np.nan)
-        shades = _stacked([each.heat.shades(len(PALETTE)) for each in own], width, -1)
-        marks = {
-            mark: _stacked([each.heat.marks[mark] for each in own], width, False)
-            for mark in (ZERO, NONFINITE)
-        }
+        looks = _stacked([each.heat.looks(len(PALETTE)) for each in own], width, EMPTY)
         prefix = shared_prefix(names)
         header = [f"mean {own[0].subject.lower()} RMS of {own[0].period}", *map(str, range(width))]
         labels = [name.removeprefix(prefix) for name in names]
-        number = ";;;" if is_wide else "0.0E+00"
-        for sheet in _coloured_sheets(
-            noun.capitalize(), header, labels, values, shades, number, marks, is_wide
-        ):
-            if is_wide:
-                sheet.widths[1:] = [len(str(width)) + 1] * (len(sheet.widths) - 1)
-            yield sheet
+        number = _HIDDEN if width > _MOST_NUMBERS else "0.0E+00"
+        yield from _coloured_sheets(noun.capitalize(), header, labels, values, looks, number)
 
 
 def _stacked(arrays: Sequence[NDArray[Any]], width: int, fill: float) -> NDArray[Any]:
@@ -121,89 +119,43 @@ def histogram_sheets(magnitudes: Magnitudes) -> Iterator[Sheet]:
     labels = [f"from {2.0**power:.1e}{marks.get(power, '')}" for power in powers]
     labels += ["smaller", "exactly zero, of all values"]
     values = np.vstack([shares.T[::-1], zeros])
-    shades = np.vstack([_shades(values[:-1] / np.nanmax(shares)), np.full(len(steps), -1)])
-    broken = np.zeros(values.shape, dtype=bool)
+    looks = _shades(values / np.nanmax(shares))
+    looks[-1] = np.where(np.isnan(zeros), EMPTY, _UNCOLOURED)
     if nonfinite.any():
         labels.append("not counted")
         values = np.vstack([values, np.full(len(steps), np.nan)])
-        shades, broken = np.vstack([shades, shades[-1]]), np.vstack([broken, nonfinite])
+        looks = np.vstack([looks, np.where(nonfinite, _NOT_COUNTED, EMPTY)])
     header = ["share of nonzero values, by step", *(f"{step:,}" for step in steps)]
-    name = f"{magnitudes.kind} histogram"
-    yield from _coloured_sheets(name, header, labels, values, shades, "0.0%;;", {NONFINITE: broken})
+    yield from _coloured_sheets(f"{magnitudes.kind} histogram", header, labels, values, looks, "0.0%;;")
     lost = magnitudes.underflow()[list(FORMATS)]
     header = ["share of nonzero values too small for", *FORMATS]
-    names, values = list(lost.index), lost.to_numpy()
-    yield from _coloured_sheets(
-        f"{magnitudes.kind} underflow", header, names, values, _shades(values), "0.0%", {}
-    )
+    name, values = f"{magnitudes.kind} underflow", lost.to_numpy()
+    yield from _coloured_sheets(name, header, list(lost.index), values, _shades(values), "0.0%")
 
 
 def _shades(shares: Floats) -> Integers:
-    return np.where(shares > 0, np.nan_to_num(shares) * (len(PALETTE) - 1), -1).astype(np.int64)
+    shades = np.select([shares > 0, shares == 0], [shares * (len(PALETTE) - 1), _UNCOLOURED], EMPTY)
+    return shades.astype(np.int64)
 
 
 def _coloured_sheets(
-    name: str,
-    header: Sequence[str],
-    labels: Sequence[str],
-    values: Floats,
-    shades: Integers,
-    number: str,
-    marks: Mapping[str, Mask],
-    as_signs: bool = False,
+    name: str, header: Sequence[str], labels: Sequence[str], values: Floats, choice: Integers, number: str
 ) -> Iterator[Sheet]:
-    """Numbers on the colours of the palette. A shade of -1 is none. A mark stands in place of its number."""
-    looks: list[Style | Cell] = [
-        Style(number, color=ink_on(shade), fill=fill) for shade, fill in enumerate(PALETTE)
-    ]
-    choice = np.where(np.isnan(values), len(looks) + 1, np.where(shades < 0, len(looks), shades))
+    """Numbers on the colours of a heat map, as `Heat.looks` chooses them. Hidden numbers need no room."""
+    looks: list[Style | Cell] = []
+    for fill, ink, mark in SWATCHES:
+        if mark:
+            text = SIGNS[mark] if number == _HIDDEN else mark
+            looks.append((text, Style(color=ink, fill=fill, align="right")))
+        else:
+            looks.append(Style(number, color=ink, fill=fill))
     looks += [Style(number), BLANK]
-    for mark, where in marks.items():
-        choice[where] = len(looks)
-        looks.append(
-            (
-                SIGNS[mark] if as_signs else mark,
-                Style(color=ink_on_mark(mark), fill=MARKS[mark], align="right"),
-            )
-        )
     numbers = NumberRows(labels, _LABEL._replace(align="left"), values, looks, choice, "%.9g")
     for sheet in _split(name, header, numbers):
         sheet.widths[0] = min(max(map(text_width, [header[0], *labels])) + 3, 70)
+        if number == _HIDDEN:
+            sheet.widths[1:] = [len(str(len(header) - 1)) + 1] * (len(sheet.widths) - 1)
         yield replace(sheet, page=len(header) <= 45)
-
-
-def tensor_sheets(
-    name: str, header: Sequence[str], labels: Sequence[int | str], values: NDArray[Any], digits: str
-) -> Iterator[Sheet]:
-    """Sheets for a table without gaps. `header` starts with the title of the labels."""
-    nowhere = np.zeros(values.shape, dtype=bool)
-    style = _NUMBER if values.dtype.kind == "f" else Style(number="0")
-    return _split(name, header, _number_rows(labels, values, nowhere, nowhere, style, digits))
-
-
-def _step_sheets(name: str, wide: Wide, style: Style, digits: str) -> Iterator[Sheet]:
-    numbers = _number_rows(wide.steps.tolist(), wide.values, wide.missing, wide.overflow, style, digits)
-    return _split(name, ["global_step", *wide.names], numbers)
-
-
-def _number_rows(
-    labels: Sequence[int | str],
-    values: NDArray[Any],
-    missing: Mask,
-    overflow: Mask,
-    style: Style,
-    digits: str,
-) -> NumberRows:
-    """Gaps are empty, NaN and inf are red text, and whatever the loss scaler skipped is grey."""
-    words = ("NaN", "inf", "-inf")
-    looks: list[Style | Cell] = [style, *((word, styles.NOT_FINITE) for word in words)]
-    looks += [_SKIPPED._replace(number=style.number), *((word, _SKIPPED) for word in words), BLANK]
-    choice = np.zeros(values.shape, dtype=np.int8)
-    for look, where in enumerate([np.isnan(values), values == np.inf, values == -np.inf], 1):
-        choice[where] = look
-    choice[overflow] += 1 + len(words)
-    choice[missing] = len(looks) - 1
-    return NumberRows(labels, _LABEL, values, looks, choice, digits)
 
 
 def _split(name: str, header: Sequence[str], numbers: NumberRows) -> Iterator[Sheet]:

@@ -4,9 +4,8 @@ import json
 import math
 from typing import Any
 
-from ...analysis.grid import sampled_steps
 from ...analysis.overview import Overview
-from ...analysis.parameters import parameter_frame, parameter_totals
+from ...analysis.parameters import parameter_columns, parameter_totals
 from ...storage.contents import LogContents
 from ..text import text_width, utc
 from . import styles
@@ -32,14 +31,13 @@ _FIGURES = ("numel", "optimizer", "group", "grad_rms", "update_ratio", "tensors"
 def parameters_sheet(log: LogContents) -> Sheet:
     """A row per parameter from A1, and the totals per sub-model beside them, so both are in view."""
     records = list(log.metadata.parameters)
-    parameters = parameter_frame(records)
     # The status comes right after the name, where it is seen first.
-    columns = list(dict.fromkeys(["name", "status", *parameters.columns]))
+    columns = list(dict.fromkeys(["name", "status", *parameter_columns(records)]))
     rows = _table(columns, records)
     if records:
-        totals = parameter_totals(parameters).rename(columns={"name": "submodel"})
+        totals = [each | {"submodel": each["name"]} for each in parameter_totals(records)]
         order = ["submodel", "status", "tensors", "numel", "trainable", "grad_rms"]
-        side = _table(order, totals.to_dict("records"))
+        side = _table(order, totals)
         side[-1] = [(value, style._replace(bold=True)) for value, style in side[-1]]
         rows += [[BLANK] * len(columns) for _ in range(len(side) - len(rows))]
         for cells, more in zip(rows, side, strict=False):
@@ -115,7 +113,7 @@ def _facts(overview: Overview) -> dict[str, dict[str, Any]]:
         "started": utc(metadata.started),
         "updated": utc(metadata.updated),
         "steps logged": log.steps_logged,
-        "steps in this workbook": len(sampled_steps(overview.grids)),
+        "steps in this workbook": len(overview.steps),
         "dropped rows": metadata.dropped_rows if metadata.exists else None,
         "format": metadata.gradlog_format,
     }

@@ -1,20 +1,21 @@
 """The sheet that opens first: what is wrong, the charts, and the layers or their roles."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
-from ...analysis.curves import FEW_LAYERS, Curve, Scale, linear_scale
-from ...analysis.depth import Depth, depth_of
+from openpyxl.drawing.spreadsheet_drawing import AnchorMarker, TwoCellAnchor
+
+from ...analysis.curves import FEW_LAYERS, layer_curve
+from ...analysis.depth import depth_of
 from ...analysis.groups import group_table
-from ...analysis.layers import NONFINITE
 from ...analysis.overview import Overview
 from .. import theme
 from ..text import text_width
 from . import styles
+from .charts import curve_chart, depth_chart
 from .summary_table import HEAT_COLUMNS, figure_titles, group_rows, layer_rows, role_rows
-from .xlsx.charts import Axis, Chart, Column, Series
 from .xlsx.sheet import BLANK, Cell, Sheet, Style
 
 Table = list[list[Cell]]
@@ -27,15 +28,13 @@ _LABEL_STYLES = {
     **{severity: style._replace(fill=None) for severity, style in styles.SEVERITIES.items()},
     "answer": styles.TEXT._replace(bold=True, color=theme.NAVY),
 }
-_MOST_LABELS = 32
-_MOST_TICKS = 8
 
 
 def summary_sheet(overview: Overview) -> Sheet:
     """For a large model, the roles stand in for the layers."""
     with_updates = _has_updates(overview)
     if overview.is_large:
-        tables = [role_rows(overview.roles(table), with_updates) for table in overview.tables]
+        tables = [role_rows(roles, with_updates) for roles in overview.roles]
     else:
         tables = [layer_rows(table, with_updates) for table in overview.tables]
     group_titles, groups = group_table(overview.telling_groups)
@@ -77,8 +76,7 @@ class _Page:
         widths: list[float] = [min(names, 70), 10, *figures, min(rules, 30)]
         self._heat_start, self._end = len(widths), len(widths) + HEAT_COLUMNS
         self._sheet = Sheet(name, widths=widths + [2] * HEAT_COLUMNS, page=True)
-        self._data = _ChartData(self._end)
-        self._more_charts: list[Chart] = []
+        self._more_charts: list[Any] = []
 
     def add_verdict(self, overview: Overview) -> None:
         verdict = overview.verdict
@@ -113,7 +111,7 @@ class _Page:
     def add_charts(self, overview: Overview) -> None:
         """The layers over the table's columns, and two curves one above the other over the heat map's."""
         layers = self._layer_charts(overview) if overview.tables else []
-        curves = [_curve_chart(curve, overview.step_range, self._data) for curve in overview.curves]
+        curves = [curve_chart(self._sheet, curve, overview.step_range) for curve in overview.curves]
         top, left = len(self._sheet.rows) + 1, self._heat_start if layers else 0
         if layers:
             self._add_chart(layers[0], (top, 0), (top + _CHART_ROWS, left))
@@ -122,14 +120,15 @@ class _Page:
             self._add_chart(chart, (top + place * height, left), (top + (place + 1) * height, self._end))
         self._more_charts = layers[1:] + curves[2:]
 
-    def _layer_charts(self, overview: Overview) -> list[Chart]:
+    def _layer_charts(self, overview: Overview) -> list[Any]:
         """Someone who has picked a few layers looks for their course over the steps, and others for depth."""
         table = overview.tables[0]
         charts = []
-        if not overview.is_large and overview.layer_curve.lines:
-            charts.append(_curve_chart(overview.layer_curve, overview.step_range, self._data))
+        curve = None if overview.is_large else layer_curve(overview, table)
+        if curve and curve.lines:
+            charts.append(curve_chart(self._sheet, curve, overview.step_range))
         if len(table.layers) > 1 or not charts:
-            charts.append(_depth_chart(depth_of(table, overview.roles(table)), self._data))
+            charts.append(depth_chart(self._sheet, depth_of(table, overview.roles[0])))
         return charts if len(table.layers) <= FEW_LAYERS else charts[::-1]
 
     def add_more_charts(self) -> None:
@@ -140,63 +139,18 @@ class _Page:
             top = first + row * _LOWER_CHART_ROWS
             self._add_chart(chart, (top, edges[side]), (top + _LOWER_CHART_ROWS, edges[side + 1]))
 
-    def _add_chart(self, chart: Chart, start: tuple[int, int], stop: tuple[int, int]) -> None:
-        self._sheet.charts.append(chart._replace(start=start, stop=stop))
+    def _add_chart(self, chart: Any, start: tuple[int, int], stop: tuple[int, int]) -> None:
+        """It covers the cells from `start` up to `stop`, as (row, column)."""
+        corners = [AnchorMarker(row=row, col=column) for row, column in (start, stop)]
+        chart.anchor = TwoCellAnchor("twoCell", corners[0], corners[1])
+        self._sheet.charts.append(chart)
         self._sheet.rows += [[] for _ in range(stop[0] - len(self._sheet.rows))]
 
     def finish(self) -> Sheet:
         rows, plain = self._sheet.rows, Style()
-        for first_row, column, values in self._data.columns:
-            rows += [[] for _ in range(first_row + len(values) - len(rows))]
-            for cells, value in zip(rows[first_row:], values, strict=False):
+        for column, values in enumerate(self._sheet.chart_data.values(), self._end):
+            rows += [[] for _ in range(1 + len(values) - len(rows))]
+            for cells, value in zip(rows[1:], values, strict=False):
                 cells += [BLANK] * (column - len(cells))
                 cells.append((value, plain))
-        self._sheet.widths += [0] * len(self._data.columns)
         return self._sheet
-
-
-class _ChartData:
-    """The columns that the charts read, from `first_column` on.
-
-    Charts cannot read the data sheets: Excel draws the text `NaN` as 0, and complains of 0 on a log axis.
-    """
-
-    def __init__(self, first_column: int) -> None:
-        self._first_column = first_column
-        self.columns: list[Column] = []
-
-    def add(self, values: Sequence[float | str | None]) -> Column:
-        self.columns.append(Column(1, self._first_column + len(self.columns), values))
-        return self.columns[-1]
-
-
-def _depth_chart(depth: Depth, data: _ChartData) -> Chart:
-    labels = data.add(depth.labels)
-    looks = zip(depth.series, theme.depth_looks(depth), strict=True)
-    series = [Series(one.label, labels, data.add(one.values), *look) for one, look in looks]
-    across = Axis(unit=math.ceil(len(depth.names) / _MOST_LABELS), slanted=max(map(len, depth.labels)) > 3)
-    up = _axis(Scale(10.0**depth.low, 10.0**depth.high, None), 12)
-    return Chart(depth.title, series, across, up, labelled=True)
-
-
-def _curve_chart(curve: Curve, steps: tuple[int, int], data: _ChartData) -> Chart:
-    """From the first of `steps` to the last."""
-    series = []
-    for line, look in zip(curve.lines, theme.curve_looks(curve), strict=True):
-        values = [None if math.isnan(value) else value for value in line.values.tolist()]
-        series.append(Series(line.label, data.add(line.steps.tolist()), data.add(values), *look))
-    for label, level in curve.levels:
-        series.append(Series(label, data.add(steps), data.add([level] * 2), theme.RED, 1.25, dashed=True))
-    for label, marked in curve.marks.items():
-        edge = [curve.scale.high if label == NONFINITE else curve.scale.low] * len(marked)
-        series.append(Series(label, data.add(marked.tolist()), data.add(edge), theme.MARKS[label], 0, 6))
-    across = linear_scale(*steps, max((steps[1] - steps[0]) / _MOST_TICKS, 1))
-    return Chart(curve.title, series, Axis(*across, number="#,##0"), _axis(curve.scale, 6))
-
-
-def _axis(scale: Scale, most_ticks: int) -> Axis:
-    if scale.unit:
-        return Axis(*scale)
-    decades = round(math.log10(scale.high) - math.log10(scale.low))
-    unit = 10.0 ** math.ceil(decades / most_ticks)
-    return Axis(scale.low, scale.high, unit, log=True, number="0E+00", fine=decades <= 2)

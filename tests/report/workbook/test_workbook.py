@@ -1,4 +1,3 @@
-import io
 import random
 import shutil
 import subprocess
@@ -15,8 +14,8 @@ from openpyxl.utils.escape import unescape
 from python_calamine import CalamineWorkbook
 
 from lightning_gradlog import Run
+from lightning_gradlog.notices import ProgressBar
 from lightning_gradlog.report.workbook import data_sheets
-from lightning_gradlog.report.workbook.write import write_workbook
 from lightning_gradlog.report.workbook.xlsx.book import legal_name
 from tests.report.books import book_of, layer_rows, values, words, written
 from tests.report.logs import (
@@ -223,10 +222,14 @@ def test_writing_leaves_the_global_random_state_alone(tmp_path):
     np.testing.assert_equal(np.random.get_state(), numpy)
 
 
-def test_progress_counts_up_to_all_data_cells(tmp_path):
+def test_progress_counts_up_to_all_data_cells(tmp_path, monkeypatch):
+    def update(bar, cells):
+        bar.n += cells
+        told.append((bar.n, bar.total))
+
     told = []
-    run = deep_log(tmp_path, layers=3, steps=5)
-    write_workbook(run._contents, io.BytesIO(), ["rms", "mean"], progress=lambda *counts: told.append(counts))
+    monkeypatch.setattr(ProgressBar, "update", update)
+    written(deep_log(tmp_path, layers=3, steps=5), ["rms", "mean"])
     assert told == [(30, 70), (60, 70), (70, 70)]
 
 

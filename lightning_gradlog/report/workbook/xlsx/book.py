@@ -1,8 +1,8 @@
-"""A workbook: openpyxl writes it with empty sheets, and the rows are streamed into those."""
+"""A workbook: openpyxl writes it with empty sheets and charts, and the numbers are streamed into those."""
 
 import io
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import groupby
 from typing import Any, BinaryIO
 from zipfile import ZIP_DEFLATED, ZipFile
@@ -21,8 +21,8 @@ from openpyxl.xml.constants import (
     SHARED_STRINGS,
 )
 
-from .charts import native_chart
-from .rows import RowWriter
+from ....notices import ProgressBar
+from .rows import RowWriter, with_chart_data
 from .sheet import Sheet, Style, address
 
 _LONGEST_NAME = 31
@@ -33,23 +33,30 @@ _DECLARING_STRINGS = {
 _NO_ROWS = re.compile(r"<sheetData\s*/>|<sheetData></sheetData>")
 
 
-def write_book(
-    file: BinaryIO, sheets: Iterable[Sheet], progress: Callable[[int], object] | None = None
-) -> None:
-    """The first sheet is the one that opens. `progress` gets counts of cells."""
+def write_book(file: BinaryIO, sheets: Iterable[Sheet]) -> None:
+    """The first sheet is the one that opens."""
     book, sheets = Workbook(), list(sheets)
     book.remove(book.worksheets[0])
     book.views[0].tabRatio, book.properties.creator = 800, "lightning-gradlog"
     pages = [_empty_page(book, sheet) for sheet in sheets]
     styles = dict.fromkeys(style for sheet in sheets for style in sheet.styles)
-    writer = RowWriter({style: _registered(style, pages[0]) for style in styles}, progress)
+    style_numbers = {style: _registered(style, pages[0]) for style in styles}
     empty = io.BytesIO()
     book.save(empty)
     by_path = {page.path.lstrip("/"): sheet for page, sheet in zip(pages, sheets, strict=True)}
-    with ZipFile(empty) as source, ZipFile(file, "w", ZIP_DEFLATED, compresslevel=1) as archive:
+    charted = {chart.path.lstrip("/"): sheet for sheet in sheets for chart in sheet.charts}
+    cells = sum(sheet.numbers.values.size for sheet in sheets if sheet.numbers)
+    with (
+        ZipFile(empty) as source,
+        ZipFile(file, "w", ZIP_DEFLATED, compresslevel=1) as archive,
+        ProgressBar("gradlog: writing the workbook", " cells", cells) as bar,
+    ):
+        writer = RowWriter(style_numbers, bar.update)
         for path in source.namelist():
             if path in by_path:
                 _fill(archive, path, source.read(path).decode(), by_path[path], writer)
+            elif path in charted:
+                archive.writestr(path, with_chart_data(source.read(path).decode(), charted[path]))
             elif path != ARC_SHARED_STRINGS:
                 archive.writestr(path, _completed(path, source.read(path)))
         archive.writestr(ARC_SHARED_STRINGS, writer.shared_strings())
@@ -83,7 +90,7 @@ def _empty_page(book: Workbook, sheet: Sheet) -> Any:
     for row, first, last in sheet.merged:
         page.merged_cells.add(f"{address(row, first)}:{address(row, last)}")
     for chart in sheet.charts:
-        page.add_chart(native_chart(chart, page.title))
+        page.add_chart(chart)
     return page
 
 

@@ -19,7 +19,7 @@ _NEEDS_CODE = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0
 class RowWriter:
     """`styles` has the number that the workbook has given to each. `progress` gets counts of cells."""
 
-    def __init__(self, styles: Mapping[Style, int], progress: Callable[[int], object] | None) -> None:
+    def __init__(self, styles: Mapping[Style, int], progress: Callable[[int], object]) -> None:
         self._styles, self._progress = styles, progress
         self._texts: dict[str, int] = {}
 
@@ -60,21 +60,32 @@ class RowWriter:
         for start in range(0, height, stride):
             part = slice(start, start + stride)
             choice = numbers.choice[part]
-            labels = (
-                self._cell((label, numbers.label_style)).replace("%", "%%") for label in numbers.labels[part]
-            )
-            rows = enumerate(zip(labels, templates[choice].tolist(), strict=True), first_row + start + 1)
-            template = "".join(
-                f'<row r="{row}">{label}{"".join(cells)}</row>' for row, (label, cells) in rows
-            )
+            rows = zip(numbers.labels[part], templates[choice].tolist(), strict=True)
+            template = ""
+            for row, (label, cells) in enumerate(rows, first_row + start + 1):
+                first = self._cell((label, numbers.label_style))
+                template += f'<row r="{row}">{first}{"".join(cells)}</row>'
             yield template % tuple(numbers.values[part][shows_value[choice]].tolist())
-            if self._progress:
-                self._progress(choice.size)
+            self._progress(choice.size)
 
     def _template(self, look: Style | Cell, digits: str) -> str:
         if isinstance(look, Style):
             return f'<c s="{self._styles[look]}"><v>{digits}</v></c>'
         return self._cell(look)
+
+
+def with_chart_data(chart: str, sheet: Sheet) -> str:
+    """A chart's XML with a copy of each range that it reads, for the viewers that do not look into cells."""
+
+    def with_copy(reference: re.Match[str]) -> str:
+        kind, values = reference["kind"], sheet.chart_data[reference["cells"]]
+        points = ""
+        for place, value in enumerate(values):
+            if value is not None:
+                points += f'<pt idx="{place}"><v>{escape(str(value))}</v></pt>'
+        return f'{reference[0]}<{kind}Cache><ptCount val="{len(values)}"/>{points}</{kind}Cache>'
+
+    return re.sub(r"<(?P<kind>num|str)Ref><f>(?P<cells>.*?)</f>", with_copy, chart)
 
 
 def _escaped(text: str) -> str:

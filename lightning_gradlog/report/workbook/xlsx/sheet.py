@@ -8,8 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 from openpyxl.utils import get_column_letter
 
-from .charts import Chart
-
 MAX_ROWS = 1_048_576
 MAX_COLUMNS = 16_384
 # At up to 64 bytes a cell, more could pass 2 GB and need ZIP64, of which Excel accepts only some forms.
@@ -65,6 +63,8 @@ class Sheet:
         heights: Of some rows, in points.
         frozen: How many rows and columns stay in view.
         merged: Cells that are joined, as (row, first column, last column).
+        charts: openpyxl's, with their anchors.
+        chart_data: The values in each range that a chart reads. None is a gap.
         page: Show it without gridlines, and print it one page wide.
     """
 
@@ -75,8 +75,17 @@ class Sheet:
     heights: dict[int, float] = field(default_factory=dict)
     frozen: tuple[int, int] = (1, 0)
     merged: list[tuple[int, int, int]] = field(default_factory=list)
-    charts: list[Chart] = field(default_factory=list)
+    charts: list[Any] = field(default_factory=list)
+    chart_data: dict[str, Sequence[float | str | None]] = field(default_factory=dict)
     page: bool = False
+
+    def chart_range(self, values: Sequence[float | str | None]) -> str:
+        """Take a new hidden column for these values, from the second row down."""
+        self.widths.append(0)
+        column = get_column_letter(len(self.widths))
+        cells = f"'{self.name}'!${column}$2:${column}${len(values) + 1}"
+        self.chart_data[cells] = values
+        return cells
 
     @property
     def extent(self) -> str:
