@@ -207,11 +207,14 @@ def _open(path: str, filters: argparse.Namespace | None, *, only_rms: bool = Fal
 @contextmanager
 def _reading(path: str) -> Iterator[None]:
     """The clients of object stores have exceptions of their own, for missing credentials and the like."""
-    try:
+    from .storage import files
+
+    with files.Attempt() as attempt:
         yield
-    except Exception as error:
-        if isinstance(error, _MISTAKES) or "://" not in path:
-            raise
+    error = attempt.error
+    if error and (isinstance(error, _MISTAKES) or not files.is_remote(path)):
+        raise error
+    if error:
         raise OSError(f"Cannot read {path}: {error}. Check the address and your credentials.") from error
 
 

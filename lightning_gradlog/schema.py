@@ -315,11 +315,15 @@ def row_line(
     return f"{step},{epoch},{kind},{name_cell(name)},{status},{numel},{numbers}\n"
 
 
-def frame_lines(table: Table, frame: pd.DataFrame) -> list[str]:
+def frame_lines(table: Table, frame: pd.DataFrame) -> bytes:
     """The lines that hold a frame of this table."""
     if table.has_gaps:
         frame = frame.astype(object).where(frame.notna(), None)
-    records = zip(*(frame[column].tolist() for column in table.dtypes), strict=True)
-    if table is not ROWS:
-        return [table.line(*record) for record in records]
-    return [row_line(s, e, kind, name, status, n, stats) for s, e, kind, name, status, n, *stats in records]
+    lines = []
+    for record in zip(*(frame[column].tolist() for column in table.dtypes), strict=True):
+        if table is ROWS:
+            step, epoch, kind, name, status, numel, *stats = record
+            lines.append(row_line(step, epoch, kind, name, status, numel, stats))
+        else:
+            lines.append(table.line(*record))
+    return "".join(lines).encode()

@@ -36,7 +36,6 @@ class Workbook:
         self._opened = self._rests_until = monotonic()
         self._seconds_spent = 0.0
         self._helper: subprocess.Popen[bytes] | None = None
-        self._helper_location = log.location
         self._uploaded: tuple[int, int] | None = None
         self._has_told_of_cost = self._has_told_of_helper = False
 
@@ -50,9 +49,6 @@ class Workbook:
 
     def collect(self) -> None:
         """At any step: look after the helper, and catch up with the last flush."""
-        if self._helper_location != self._log.location:  # The old files may be another run's now.
-            self._helper_location = self._log.location
-            self.stop_helper()
         if self._helper:
             self._check_on(self._helper)
         if self._owed is None or monotonic() < self._rests_until:

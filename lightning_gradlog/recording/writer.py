@@ -4,7 +4,6 @@ import errno
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from ..storage import files
 from ..storage.appending import MAX_UNWRITTEN_BYTES
 from ..storage.claims import stems
 from ..storage.contents import LogContents
-from ..storage.files import Location
+from ..storage.files import Attempt, Location
 from ..storage.log import LogFiles
 from ..storage.metadata import Metadata
 from ..storage.resume import rescue_folders, rescue_name
@@ -100,7 +99,7 @@ def open_writer(options: Options, ranks: Ranks, start: Start, metadata: Metadata
     try:
         if ranks.rank == 0:
             writer = FileWriter(options, start, metadata, at_once=ranks.size > 1)
-    except Exception as error:
+    except (OSError, Warning) as error:
         problem = str(error)
         raise
     finally:
@@ -120,15 +119,13 @@ class FileWriter(Writer):
         self._options, self._metadata, self._at_once = options, metadata, at_once
         folder, step, state, nearby = start
         folder = files.normalize(folder)
-        try:
+        with Attempt() as attempt:
             self._log = LogFiles(folder, options.name, step, state.get("log"), nearby, metadata)
-        except Warning:
-            raise
-        except Exception as error:
+        if attempt.error:  # It is not chained, as it may hold a URL with its password.
             raise OSError(
-                f"Cannot write the gradient log in {folder}: {files.cause(error)}. "
+                f"Cannot write the gradient log in {folder}: {files.cause(attempt.error)}. "
                 "Give a writable folder as `dirpath`."
-            ) from None  # The cause may hold a URL with its password.
+            )
         self._retry_at = 0.0
         self._has_warned = False
         self._is_blocked = False
@@ -155,7 +152,9 @@ class FileWriter(Writer):
     def add(self, step: int, epoch: int, rows: Sequence[Rows]) -> None:
         for each in rows:
             self._log.add(step, epoch, each)
-        self._complain(_attempt(self._workbook.collect))
+        with Attempt() as attempt:
+            self._workbook.collect()
+        self._complain(attempt.error)
         if self._at_once and not self._is_blocked:
             # The table of steps gets a row at every step, and on some mounts each write is an upload.
             for table in {each.table for each in rows} - {STEPS}:
@@ -166,34 +165,36 @@ class FileWriter(Writer):
 
     def save_tensors(self, step: int, parts: Sequence[TensorPart]) -> None:
         self._waiting_tensors[step] = parts
-        self._complain(self._write_tensors())
+        with Attempt() as attempt:
+            self._write_tensors()
+        self._complain(attempt.error)
         while len(self._waiting_tensors) > 1 and _bytes(self._waiting_tensors) > _MOST_WAITING_TENSOR_BYTES:
             del self._waiting_tensors[min(self._waiting_tensors)]
             self._dropped_tensor_files += 1
 
     def save_incident(self, step: int, content: Mapping[str, Any]) -> None:
-        def write() -> None:
-            with files.replacing(self.location.tensor_path(step, files.INCIDENT_FOLDER)) as file:
-                torch.save(content, file)
-
-        error = _attempt(write)
-        if error:
-            warn(f"Step {step} could not be saved in {self.location.folder}: {files.cause(error)}.")
+        path = self.location.tensor_path(step, files.INCIDENT_FOLDER)
+        with Attempt() as attempt, files.replacing(path) as file:
+            torch.save(content, file)
+        if attempt.error:
+            warn(f"Step {step} could not be saved in {self.location.folder}: {files.cause(attempt.error)}.")
 
     def flush(self, metadata: Metadata, *, workbook: bool | None = None) -> None:
         self._metadata = metadata
         start = time.monotonic()
         if start < self._retry_at and workbook is None:
             return
-        error = self._write_log()
+        attempt = self._write_log()
         spent = time.monotonic() - start
-        if error and spent > _SLOW_FAILURE_SECONDS:
+        if attempt.error and spent > _SLOW_FAILURE_SECONDS:
             self._retry_at = time.monotonic() + _PATIENCE * spent
-        elif workbook and self._options.excel:
-            error = self._write_workbook(self.location.path(".xlsx")) or error
-        elif workbook is None and self._options.excel:
-            error = _attempt(partial(self._workbook.refresh, metadata)) or error
-        self._complain(error)
+        elif self._options.excel:
+            with attempt:
+                if workbook:
+                    self._workbook.write(self._metadata, self.location.path(".xlsx"))
+                elif workbook is None:
+                    self._workbook.refresh(metadata)
+        self._complain(attempt.error)
 
     def contents(self, metadata: Metadata | None = None) -> LogContents:
         return self._log.contents(metadata or self._metadata)
@@ -205,7 +206,7 @@ class FileWriter(Writer):
         self._metadata = replace(metadata or self._metadata, state=state)
         try:
             self._workbook.stop_helper()
-            error = self._write_log()
+            error = self._write_log().error
             if error:
                 self._rescue(error, self._rescue_log)
             # The user's own checkpoint is yet to come, and a scheduler will not wait long for it.
@@ -214,7 +215,7 @@ class FileWriter(Writer):
                 self._write_last_workbook()
             if self._log.dropped_rows:
                 warn(f"{counted(self._log.dropped_rows, 'row')} could not be kept, and the log lacks them.")
-            lost = self._dropped_tensor_files + len(self._waiting_tensors)
+            lost = self._missing_tensor_files
             if lost:
                 warn(f"The saved tensors of {counted(lost, 'step')} could not be written, and are lost.")
         finally:
@@ -226,56 +227,55 @@ class FileWriter(Writer):
         if is_owed and not self._log.is_taken_over:  # A resumed run writes its own.
             self._write_last_workbook()
 
+    @property
+    def _missing_tensor_files(self) -> int:
+        return self._dropped_tensor_files + len(self._waiting_tensors)
+
     def _write_last_workbook(self) -> None:
-        error = self._write_workbook(self.location.path(".xlsx"))
-        if error:
-            self._rescue(error, self._rescue_workbook)
-        else:
+        with Attempt() as attempt:
+            self._workbook.write(self._metadata, self.location.path(".xlsx"))
             self.last_workbook = self.location.path(".xlsx")
+        if attempt.error:
+            self._rescue(attempt.error, self._rescue_workbook)
 
-    def _write_tables(self) -> Exception | None:
-        """One that is locked does not hold up the others."""
-        errors = [_attempt(partial(self._log.flush_table, table)) for table in self._log.tables]
-        return next(filter(None, errors), None)
+    def _write_tensors(self) -> None:
+        for step, parts in list(self._waiting_tensors.items()):
+            with files.replacing(self.location.tensor_path(step)) as file:
+                torch.save(assemble(parts), file)
+            del self._waiting_tensors[step]
 
-    def _write_tensors(self) -> Exception | None:
-        def write() -> None:
-            for step, parts in list(self._waiting_tensors.items()):
-                with files.replacing(self.location.tensor_path(step)) as file:
-                    torch.save(assemble(parts), file)
-                del self._waiting_tensors[step]
-
-        return _attempt(write)
-
-    def _write_log(self) -> Exception | None:
-        error = _attempt(self._move_if_need_be)
-        if error:
+    def _write_log(self) -> Attempt:
+        """A file that is locked does not hold up the others."""
+        with Attempt() as attempt:
+            self._move_if_need_be()
+        if attempt.error:
             self._is_blocked = True
-            return error
-        tables_error = self._write_tables()
-        if self._is_blocked and not tables_error:
+            return attempt
+        for table in self._log.tables:
+            with attempt:
+                self._log.flush_table(table)
+        if self._is_blocked and not attempt.error:
             say(f"gradlog: the rows that were waiting are now in {self.location.path(ROWS.suffix)}")
-        self._is_blocked = tables_error is not None
-        tensors_error = self._write_tensors()
-        missing = self._dropped_tensor_files + len(self._waiting_tensors)
-        self._metadata = replace(self._metadata, dropped_tensor_files=missing)
-        return _attempt(partial(self._log.write_metadata, self._metadata)) or tables_error or tensors_error
+        self._is_blocked = attempt.error is not None
+        with attempt:
+            self._write_tensors()
+        self._metadata = replace(self._metadata, dropped_tensor_files=self._missing_tensor_files)
+        with attempt:
+            self._log.write_metadata(self._metadata)
+        return attempt
 
     def _move_if_need_be(self) -> None:
         reason = self._log.reason_to_move()
         if reason is None:
             return
         dropped_before = self._log.dropped_rows
-        self._workbook.stop_helper()
+        self._workbook.stop_helper()  # The old files may be another run's now.
         self._log.move(self.location.folder, self._metadata)
         lost = self._log.dropped_rows - dropped_before
         outcome = (
             f"but {counted(lost, 'earlier row')} could not be recovered" if lost else "with all its rows"
         )
         warn(f"{reason} The log goes on in {self.location.path(ROWS.suffix)}, {outcome}.")
-
-    def _write_workbook(self, path: str) -> Exception | None:
-        return _attempt(partial(self._workbook.write, self._metadata, path))
 
     def _complain(self, error: Exception | None) -> None:
         if error is None or self._has_warned:
@@ -293,12 +293,10 @@ class FileWriter(Writer):
         """At the end: write under a free name, in the first folder that takes it."""
         home = self.location.folder
         for folder in (home, *rescue_folders()):
-            try:
+            with Attempt():
                 path = write_in(folder)
-            except Exception:
-                continue
-            warn(f"Could not finish writing the gradient log ({files.cause(error)}). See {path} instead.")
-            return
+                warn(f"Could not finish writing the gradient log ({files.cause(error)}). See {path} instead.")
+                return
         warn(
             f"Cannot write in {home} ({files.cause(error)}), nor in the current or the temporary folder. "
             "The rows are still in memory: save them with monitor.frame.to_csv(...)."
@@ -323,14 +321,3 @@ def _bytes(tensors: Mapping[int, Sequence[TensorPart]]) -> int:
     return sum(
         part.tensor.numel() * part.tensor.element_size() for parts in tensors.values() for part in parts
     )
-
-
-def _attempt(action: Callable[[], object]) -> Exception | None:
-    """Remote file systems raise errors of every kind, and none may stop the training."""
-    try:
-        action()
-    except Warning:  # The user has asked for warnings to be errors.
-        raise
-    except Exception as error:
-        return error
-    return None

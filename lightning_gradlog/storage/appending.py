@@ -1,21 +1,28 @@
 """A local CSV file that only grows, and the lines that wait for it."""
 
 import os
-import shutil
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypedDict
 from zlib import crc32
 
+import pandas as pd
+
 from ..notices import LogError, counted, warn
-from ..schema import ROWS, Table
-from . import files
-from .known_rows import KnownRows
-from .tables import TableSource, write_table
+from ..schema import ROWS, Table, frame_lines
+from .tables import TableSource, line_blocks
 
 MAX_UNWRITTEN_BYTES = 64 << 20
 _MOST_IN_A_CHECKPOINT = 16 << 20
+
+
+class KnownRows(TypedDict):
+    """What a checkpoint knows of a table: the size and checksum of its file, and the lines not yet in it."""
+
+    size: int
+    crc: int
+    waiting: str
 
 
 class _Written(NamedTuple):
@@ -87,26 +94,31 @@ class AppendFile:
             file.write(lines)
         self._set_all_written(self._written.followed_by(lines))
 
-    def copy_to(self, path: str) -> None:
+    def copy_to(self, copy: BinaryIO) -> None:
         """Write all that can be recovered of the file, and the waiting lines, to another."""
-        with files.replacing(path) as copy:
-            if self._held and self._is_held_file_intact():
-                self._held.seek(0)
-                shutil.copyfileobj(self._held, copy)
-                copy.truncate(copy.seek(self._written.size))
-            else:
-                try:
-                    self._on_disk().consume(lambda rows: write_table(copy, self.table, rows))
-                except LogError:
-                    write_table(copy, self.table, [])
-            copy.writelines(self._unwritten)
+
+        def write(chunks: Iterable[pd.DataFrame]) -> None:
+            copy.truncate(copy.seek(0))
+            copy.write(self.table.header)
+            copy.writelines(frame_lines(self.table, chunk) for chunk in chunks)
+
+        held = self._held_if_intact()
+        if held:
+            held.seek(0)
+            copy.writelines(line_blocks(held, self._written.size))
+        else:
+            try:
+                self._on_disk().consume(write)
+            except LogError:
+                write([])
+        copy.writelines(self._unwritten)
 
     def adopt(self, path: str) -> None:
         """Go on in a file that `copy_to` or a resume has written."""
         written = _Written()
         with open(path, "rb") as file:
-            while block := file.read(1 << 20):
-                written = written.followed_by(block + file.readline())
+            for block in line_blocks(file, os.path.getsize(path)):
+                written = written.followed_by(block)
         expected = self._written.lines + sum(block.count(b"\n") for block in self._unwritten)
         self.dropped += max(expected - written.lines, 0)
         self.path = path
@@ -127,9 +139,10 @@ class AppendFile:
         source = self._on_disk(unwritten)
         if source.path:
             return source
-        if self._held and self._is_held_file_intact():
-            start = self._held.seek(len(self.table.header))
-            return self._on_disk(self._held.read(self._written.size - start) + unwritten)
+        held = self._held_if_intact()
+        if held:
+            start = held.seek(len(self.table.header))
+            return self._on_disk(held.read(self._written.size - start) + unwritten)
         if self.table is ROWS and self._written.lines > 1:
             warn(f"{self.path} is gone, and with it {counted(self._written.lines - 1, 'row')} of this log.")
         return source
@@ -159,7 +172,8 @@ class AppendFile:
         file.seek(self._written.size - len(last_line))
         return file.read(len(last_line)) == last_line
 
-    def _is_held_file_intact(self) -> bool:
+    def _held_if_intact(self) -> BinaryIO | None:
         with suppress(OSError):  # On a network drive, the handle of a deleted file goes stale.
-            return self._held is not None and self._holds_our_lines(self._held)
-        return False
+            if self._held and self._holds_our_lines(self._held):
+                return self._held
+        return None

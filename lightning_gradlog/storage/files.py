@@ -100,6 +100,26 @@ def cause(error: Exception) -> str:
     return without_credentials(text).rstrip(".")
 
 
+class Attempt:
+    """A `with` block that keeps its first error instead of raising it. It may be entered again.
+
+    This is the one place that catches everything. Remote file systems raise errors of every kind, and
+    neither those nor a fault in drawing the workbook may stop the training or cost a row.
+    """
+
+    error: Exception | None = None
+
+    def __enter__(self) -> "Attempt":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        # A warning is raised only if the user has asked for warnings to be errors.
+        if not isinstance(error, Exception) or isinstance(error, Warning):
+            return False
+        self.error = self.error or error
+        return True
+
+
 def is_disk_full(error: Exception) -> bool:
     """`tempfile` has an error of its own for that."""
     return isinstance(error, OSError) and (error.errno in _NO_ROOM or "No usable temporary" in str(error))

@@ -5,20 +5,19 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, BinaryIO
 
 from ..notices import LogError, warn
 from ..schema import FORMAT_VERSION, ROWS, SCALARS, TABLES, Records, Rows, Table
 from . import files, resume
-from .appending import AppendFile
+from .appending import AppendFile, KnownRows
 from .claims import Claim, free_locations
 from .contents import LogContents
 from .files import Location
-from .known_rows import KnownRows
 from .metadata import Metadata, Segment, encoded, peek_metadata, write_metadata
 from .mirror import Mirror
 from .reader import has_table
-from .tables import TableSource
+from .tables import TableSource, step_of
 
 
 @contextmanager
@@ -167,7 +166,7 @@ class LogFiles:
                 return
         self._go_on_at(Claim.new(folder, resume.rescue_name(old.stem), self._writer), metadata)
         left.lock.release()
-        with suppress(Exception):  # The rows matter more, and the old folder may be out of reach.
+        with files.Attempt():  # The rows matter more, and the old folder may be out of reach.
             for kind in files.STEP_FOLDERS:
                 for step in old.tensor_steps(kind):
                     files.copy(old.tensor_path(step, kind), self.location.tensor_path(step, kind))
@@ -191,11 +190,8 @@ class LogFiles:
     def sources(self) -> list[TableSource]:
         return [file.source() for file in self._files.values()]
 
-    def completed(self, metadata: Metadata) -> Metadata:
-        """With what only the files know."""
-        return self._completed_for(self._claim, metadata)
-
-    def _completed_for(self, claim: Claim, metadata: Metadata) -> Metadata:
+    def completed(self, metadata: Metadata, claim: Claim | None = None) -> Metadata:
+        """With what only the files know. `claim` is for a location that the log is about to go on at."""
         return replace(
             metadata,
             gradlog_format=FORMAT_VERSION,
@@ -203,7 +199,7 @@ class LogFiles:
             started=self._started,
             updated=time.time(),
             longest_pause=self._longest_pause,
-            locked_at=claim.lock.place,
+            locked_at=(claim or self._claim).lock.place,
             dropped_rows=self.dropped_rows,
             lineage=self._lineage,
             last_lines={table.suffix: file.last_line for table, file in self._files.items()},
@@ -231,27 +227,37 @@ class LogFiles:
     def _go_on_at(self, claim: Claim, metadata: Metadata) -> None:
         """Copy the tables to a location that has just been claimed."""
         with _undone_on_failure(claim.give_up):
-            mirror = Mirror.if_needed(claim.location)
-            local = mirror.location if mirror else claim.location
-            for table, file in self._files.items():
-                file.copy_to(local.path(table.suffix))
-                if mirror:
-                    mirror.publish(table.suffix)
-            write_metadata(claim.location, self._completed_for(claim, metadata))
-        self._adopt(claim, mirror, self.tables)
+            self._settle(claim, metadata, self.tables, lambda table, draft: self._files[table].copy_to(draft))
 
-    def _adopt(self, claim: Claim, mirror: Mirror | None, tables: list[Table]) -> None:
+    def _settle(
+        self, claim: Claim, metadata: Metadata, tables: list[Table], fill: Callable[[Table, BinaryIO], None]
+    ) -> None:
+        """Write the log's files and go on in them. None is replaced until all are drafted."""
+        mirror = Mirror.if_needed(claim.location)
+        local = mirror.location if mirror else claim.location
+        with files.replacing(claim.location.path(".json")) as json_draft:
+            json_draft.write(encoded(self.completed(metadata, claim)))
+            json_draft.flush()
+            with ExitStack() as drafts:
+                for table in tables:
+                    draft = drafts.enter_context(files.replacing(local.path(table.suffix)))
+                    fill(table, draft)
+                    draft.flush()  # A full disk must show before any file is replaced.
+            if mirror:
+                for table in tables:
+                    mirror.publish(table.suffix)
         self._claim, self._mirror = claim, mirror
         self._files = {table: self._files.get(table) or AppendFile(table) for table in tables}
         for table, file in self._files.items():
-            file.adopt(self.local_location.path(table.suffix))
+            file.adopt(local.path(table.suffix))
 
     def _make_new_files(self) -> None:
         """For tables that have got their first row, as long as the log has its other files."""
         for table, file in self._files.items():
             path = self.local_location.path(table.suffix)
             if file.path is None and self._files[ROWS].is_intact() and not os.path.exists(path):
-                file.copy_to(path)
+                with files.replacing(path) as draft:
+                    file.copy_to(draft)
                 file.adopt(path)
 
     # Resuming
@@ -293,28 +299,18 @@ class LogFiles:
         return True
 
     def _carry_over(self, old: Location, history: Metadata, claim: Claim, metadata: Metadata) -> None:
-        """No file is replaced until all are drafted."""
-        mirror = Mirror.if_needed(claim.location)
-        local = mirror.location if mirror else claim.location
+        carrier = resume.Carrier(old, history, claim.location, self._lineage, self._known)
         tables = [table for table in TABLES if table in self._files or has_table(old, table)]
-        carrier = resume.Carrier(old, history, claim.location, self._lineage)
-        last_steps = {}
-        with ExitStack() as drafts:
-            draft = drafts.enter_context(files.replacing(claim.location.path(".json")))
-            draft.write(encoded(self._completed_for(claim, metadata)))
-            draft.flush()
-            for table in tables:
-                draft = drafts.enter_context(files.replacing(local.path(table.suffix)))
-                last_steps[table] = carrier.carry_table(table, self._known.get(table.suffix), draft)
-        self._adopt(claim, mirror, tables)
+        self._settle(claim, metadata, tables, carrier.carry_table)
         for kind in files.STEP_FOLDERS:
             try:
                 carrier.carry_tensors(kind)
             except OSError as error:
                 warn(f"Some saved tensors stay behind in {old.path(kind)}: {files.cause(error)}.")
-        if last_steps[ROWS] < self._last_step < self._lineage[-1]["start"]:
+        last_step = step_of(self._files[ROWS].last_line.encode())
+        if last_step < self._last_step < self._lineage[-1]["start"]:
             warn(
-                f"{old.path(ROWS.suffix)} lacks the rows from step {last_steps[ROWS] + 1} to step "
+                f"{old.path(ROWS.suffix)} lacks the rows from step {last_step + 1} to step "
                 f"{self._last_step}, which came before this checkpoint. The log goes on with a gap there."
             )
 

@@ -1,9 +1,9 @@
 """The parameter table of a running model, which is written whole at every flush."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, overload
+from typing import Any
 
 Record = dict[str, Any]
 
@@ -33,14 +33,7 @@ class ParameterRecords(Sequence[Record]):
     def __len__(self) -> int:
         return len(self._descriptions.records)
 
-    def __iter__(self) -> Iterator[Record]:
-        return iter(self._records)
-
-    @overload
-    def __getitem__(self, place: int) -> Record: ...
-    @overload
-    def __getitem__(self, place: slice) -> Sequence[Record]: ...
-    def __getitem__(self, place: int | slice) -> Record | Sequence[Record]:
+    def __getitem__(self, place: Any) -> Any:
         return self._records[place]
 
     def as_json_text(self) -> str:

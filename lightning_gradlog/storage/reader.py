@@ -1,6 +1,7 @@
 """Finding a log and opening it."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import replace
 
 from ..notices import LogError, counted, listed, warn
@@ -14,8 +15,6 @@ from .resaved.dialect import START_BYTES, has_log_header
 from .tables import TableSource
 from .thinning import few_samples
 
-# Where logs lie under a Trainer's folders, from the nearest to the farthest.
-_SUBFOLDERS = ("gradlog", "version_*/gradlog", "lightning_logs/version_*/gradlog", "mlruns/gradlog")
 _DEEPEST = 10
 
 
@@ -99,18 +98,15 @@ def logs_under(path: str) -> list[str]:
 
 def _holds_rows(path: str) -> bool:
     """A damaged log counts too, if its JSON file vouches for it, so that opening it tells what is wrong."""
-    try:
-        with files.open_binary(path) as file:
-            return has_log_header(file.read(START_BYTES)) or _metadata_of(path).exists
-    except (IsADirectoryError, FileNotFoundError):
-        return False
+    return has_log_header(files.start_of(path, START_BYTES)) or _metadata_of(path).exists
 
 
 def _newest_in(folder: str) -> str:
-    logs = logs_in(folder)
-    for pattern in _SUBFOLDERS:
-        logs = logs or [log for inner in _expand(folder, pattern) for log in logs_in(inner)]
-    if not logs:
+    for folders in _usual_folders(folder):
+        logs = [log for inner in folders for log in logs_in(inner)]
+        if logs:
+            break
+    else:
         raise FileNotFoundError(
             f"There is no log in {folder}. Give the folder that the run named at its start, or its CSV file."
         )
@@ -125,12 +121,14 @@ def _newest_in(folder: str) -> str:
     return newest
 
 
-def _expand(folder: str, pattern: str) -> list[str]:
-    head, star, tail = pattern.partition("version_*/")
-    if not star:
-        return [files.join(folder, pattern)]
-    parent = files.join(folder, head.rstrip("/")) if head else folder
-    return [files.join(parent, name, tail) for name in files.names_in(parent) if name.startswith("version_")]
+def _usual_folders(folder: str) -> Iterator[list[str]]:
+    """Where logs lie under a Trainer's folders, from the nearest to the farthest."""
+    yield [folder]
+    yield [files.join(folder, "gradlog")]
+    for parent in (folder, files.join(folder, "lightning_logs")):
+        versions = [name for name in files.names_in(parent) if name.startswith("version_")]
+        yield [files.join(parent, version, "gradlog") for version in versions]
+    yield [files.join(folder, "mlruns", "gradlog")]
 
 
 def _age(path: str) -> tuple[float, float, str]:

@@ -10,21 +10,20 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import BinaryIO
+from zlib import crc32
 
-import numpy as np
-import pandas as pd
-from numpy.typing import NDArray
-
-from ..notices import LogError, warn
-from ..schema import ROWS, SCALARS, Table, frame_lines
+from ..schema import ROWS, SCALARS, Table, frame_lines, name_cell
 from . import files, reader
+from .appending import KnownRows
 from .files import Location
-from .known_rows import KnownRows, carry_known
 from .metadata import Metadata, Segment, peek_metadata, read_metadata
-from .tables import NotAsWritten, TableSource, concat, write_table
+from .tables import NotAsWritten, TableSource, concat, line_blocks, parse_own, step_of
+
+_STARTS_ANEW = "The log goes on without that table's earlier rows, and the damaged file is kept."
 
 
 def new_segment(start: int, before: Sequence[str] = ()) -> Segment:
@@ -70,10 +69,9 @@ def find_log(
 
 def _logs_in(folders: Iterable[str]) -> Iterator[Location]:
     for folder in dict.fromkeys(folders):
-        try:
+        names = []
+        with files.Attempt():  # The folder of an old checkpoint may be on a store that is out of reach.
             names = files.names_in(folder)
-        except Exception:  # The folder of an old checkpoint may be on a store that is out of reach.
-            continue
         for name in names:
             if name.endswith(ROWS.suffix) and not name.endswith(ROWS.superseded_suffix):
                 yield Location(folder, name.removesuffix(ROWS.suffix))
@@ -82,155 +80,162 @@ def _logs_in(folders: Iterable[str]) -> Iterator[Location]:
 class Carrier:
     """Takes what belongs to `lineage` from the log at `old`, and sets the rest aside at `new`.
 
-    The two locations may be the same.
+    The two locations may be the same. `known` has what the checkpoint knows, by the tables' endings.
     """
 
-    def __init__(self, old: Location, metadata: Metadata, new: Location, lineage: list[Segment]) -> None:
+    def __init__(
+        self,
+        old: Location,
+        metadata: Metadata,
+        new: Location,
+        lineage: list[Segment],
+        known: Mapping[str, KnownRows],
+    ) -> None:
         self._old, self._metadata, self._new = old, metadata, new
-        self._lineage = lineage
+        self._lineage, self._known = lineage, known
         self._written_by = metadata.lineage or lineage[:-1]
-        self._last_step = -1
+        # Before this step, the log's lineage and ours agree.
+        both = set(_ids(self._written_by)) & set(_ids(lineage))
+        self._parting = min(each["start"] for each in (*self._written_by, *lineage) if each["id"] not in both)
 
-    def carry_table(self, table: Table, known: KnownRows | None, draft: BinaryIO) -> int:
-        """Write the table's history to `draft`. Returns its last step, or -1."""
-        source = reader.source(self._old, table, self._metadata)
+    def carry_table(self, table: Table, draft: BinaryIO) -> None:
+        """Write the table's history to `draft`."""
+        source, known = reader.source(self._old, table, self._metadata), self._known.get(table.suffix)
+        ways = [_parsed_lines(source), self._edited_lines(source)]
+        if known and self._parting == self._lineage[-1]["start"]:
+            ways.insert(0, _known_lines(source, known))
         with tempfile.TemporaryFile() as aside:
-            if not (known and self._carry_known(source, known, draft, aside)):
-                self._carry_parsed(source, draft, aside)
+            for blocks in ways:  # The quickest first. The last reads whatever can be read.
+                with suppress(NotAsWritten):
+                    last_step = self._sort_out(table, blocks, draft, aside)
+                    break
+            self._bring_back(table, last_step, draft)
             self._set_aside(table, aside)
         draft.flush()
         os.fsync(draft.fileno())
-        return int(self._last_step)
 
     def carry_tensors(self, kind: str) -> None:
         """Whole tensors follow their rows: those of other branches go to a folder named for their segment."""
-        steps = pd.DataFrame({"global_step": self._old.tensor_steps(kind)}, dtype="int64")
-        written_by = _segments(ROWS, steps, self._written_by)
-        is_wanted = written_by == _segments(ROWS, steps, self._lineage)
-        for step, segment, wanted in zip(steps["global_step"], written_by, is_wanted, strict=True):
-            path = self._old.tensor_path(step, kind)
-            if wanted and self._old != self._new:
+        for step in self._old.tensor_steps(kind):
+            path, segment = self._old.tensor_path(step, kind), _segment_at(self._written_by, step)
+            is_wanted = segment == _segment_at(self._lineage, step)
+            if is_wanted and self._old != self._new:
                 files.copy(path, self._new.tensor_path(step, kind))
-            elif not wanted and self._old == self._new:
+            elif not is_wanted and self._old == self._new:
                 folder, name = files.split(path)
                 files.copy(path, files.join(folder, f"superseded-{segment}", name))
                 files.remove(path)
 
-    def _carry_known(self, source: TableSource, known: KnownRows, draft: BinaryIO, aside: BinaryIO) -> bool:
-        """The quick way, for a file that is as the checkpoint knew it. False if it is not."""
-        step = self._lineage[-1]["start"]
-        if _ids(self._written_by, before=step) != _ids(self._lineage, before=step):
-            return False
-        carried = carry_known(source, known, step, draft)
-        if carried is None:
-            return False
-        try:
-            rows = self._sorted_out(source.table, carried.rest.chunks(), aside, carried.last_step)
-            write_table(draft, source.table, rows, carried.size)
-        except NotAsWritten:
-            return False
-        return True
+    def _edited_lines(self, source: TableSource) -> Iterator[bytes]:
+        yield frame_lines(source.table, source.read_edited(_STARTS_ANEW))
+        if source.path and self._old == self._new:  # It may hold notes in columns of its own.
+            _keep_copy(source.path)
 
-    def _carry_parsed(self, source: TableSource, draft: BinaryIO, aside: BinaryIO) -> None:
-        table, path = source.table, source.path
+    def _sort_out(self, table: Table, blocks: Iterable[bytes], draft: BinaryIO, aside: BinaryIO) -> int:
+        """Our lines go to `draft`, and the others to `aside` with their segments. Returns our last step."""
+        for file in (draft, aside):
+            file.truncate(file.seek(0))
+        draft.write(table.header)
+        last_step = -1
+        for block in filter(None, blocks):
+            end = step_of(block[block.rfind(b"\n", 0, -1) + 1 :])
+            if end < self._parting:
+                draft.write(block)
+                last_step = end
+                continue
+            for line in block.splitlines():
+                written_by, ours = self._segments_of(table, line)
+                if written_by == ours:
+                    draft.write(line + b"\n")
+                    last_step = step_of(line)
+                else:
+                    aside.write(line + f",{written_by}\n".encode())
+        return last_step
 
-        def carry(chunks: Iterable[pd.DataFrame]) -> None:
-            write_table(draft, table, self._sorted_out(table, chunks, aside, -1))
-
-        with suppress(NotAsWritten):
-            carry(source.chunks())
+    def _bring_back(self, table: Table, last_step: int, draft: BinaryIO) -> None:
+        """Append the rows of our lineage that an earlier resume set aside."""
+        if not _holds_superseded_rows(self._old, table):
             return
-        try:
-            carry([source.read_edited()])
-        except LogError as error:
-            if table is ROWS:
-                raise
-            carry([])
-            warn(f"{error} The log goes on without that table's earlier rows, and the damaged file is kept.")
-        if path and self._old == self._new:  # It may hold notes in columns of its own.
-            _keep_copy(path)
-
-    def _sorted_out(
-        self, table: Table, chunks: Iterable[pd.DataFrame], aside: BinaryIO, last_step: int
-    ) -> Iterator[pd.DataFrame]:
-        """The rows of our lineage. The others are written to `aside`, each with its segment."""
-        aside.truncate(aside.seek(0))
-        for chunk in chunks:
-            segments = _segments(table, chunk, self._written_by)
-            keep = segments == _segments(table, chunk, self._lineage)
-            for line, segment in zip(frame_lines(table, chunk[~keep]), segments[~keep], strict=True):
-                aside.write(f"{line[:-1]},{segment}\n".encode())
-            last_step = chunk["global_step"].to_numpy()[keep].max(initial=last_step)
-            yield chunk[keep]
-        restored = self._set_aside_earlier(table)
-        # What the log still holds may have been set aside once too, and restored since.
-        is_elsewhere = _segments(table, restored, self._written_by) != _segments(
-            table, restored, self._lineage
-        )
-        restored = restored[is_elsewhere | (restored["global_step"] > last_step)]
-        self._last_step = restored["global_step"].to_numpy().max(initial=last_step)
-        yield restored
-
-    def _set_aside_earlier(self, table: Table) -> pd.DataFrame:
-        """The rows of our lineage that an earlier resume set aside."""
-        path = self._old.path(table.superseded_suffix)
-        if not _holds_superseded_rows(path, table):
-            return table.empty()
-        lines: dict[str, list[bytes]] = {segment: [] for segment in _ids(self._lineage)}
-        with files.open_binary(path) as file:
-            for line in file:
-                row, _, name = line.rstrip().rpartition(b",")
-                lines.get(name.decode(errors="replace"), []).append(row + b"\n")
-        ours = []
-        for segment, own_lines in lines.items():
-            rows = TableSource(table, None, unwritten=b"".join(own_lines)).read()
-            ours.append(rows[_segments(table, rows, self._lineage) == segment])
-        return concat(table, ours).drop_duplicates(["global_step", *table.key])
+        lines = []
+        with files.open_binary(self._old.path(table.superseded_suffix)) as file:
+            for entry in file:
+                line, _, segment = entry.rstrip().rpartition(b",")
+                written_by, ours = self._segments_of(table, line)
+                # What the log still holds may have been set aside once too, and brought back since.
+                if segment == ours.encode() and (written_by != ours or step_of(line) > last_step):
+                    lines.append(line + b"\n")
+        with suppress(NotAsWritten):  # If they are damaged, the log goes on with a gap.
+            rows = concat(table, [parse_own(table, b"".join(lines))])
+            draft.write(frame_lines(table, rows.drop_duplicates(["global_step", *table.key])))
 
     def _set_aside(self, table: Table, lines: BinaryIO) -> None:
-        old_path = self._old.path(table.superseded_suffix)
-        new_path = self._new.path(table.superseded_suffix)
-        has_earlier = _holds_superseded_rows(old_path, table)
-        if not (lines.tell() or (has_earlier and old_path != new_path)):
+        has_earlier = _holds_superseded_rows(self._old, table)
+        if not (lines.tell() or (has_earlier and self._old != self._new)):
             return
-        if not has_earlier and files.exists(new_path):
-            _keep_copy(new_path)
-        with files.replacing(new_path) as file:
+        path = self._new.path(table.superseded_suffix)
+        if not has_earlier and files.exists(path):
+            _keep_copy(path)
+        with files.replacing(path) as file:
             if has_earlier:
-                with files.open_binary(old_path) as earlier:
+                with files.open_binary(self._old.path(table.superseded_suffix)) as earlier:
                     shutil.copyfileobj(earlier, file)
             else:
                 file.write(_superseded_header(table))
             lines.seek(0)
             shutil.copyfileobj(lines, file)
 
-
-def _ids(lineage: Sequence[Segment], before: float = np.inf) -> list[str]:
-    return [segment["id"] for segment in lineage if segment["start"] < before]
-
-
-def _segments(table: Table, rows: pd.DataFrame, lineage: Sequence[Segment]) -> NDArray[np.object_]:
-    """For each row, the segment of the lineage that answers for its step."""
-    steps = rows["global_step"].to_numpy()
-    segments = np.full(len(rows), lineage[0]["id"], dtype=object)
-    for segment in lineage[1:]:
-        later = steps >= segment["start"]
+    def _segments_of(self, table: Table, line: bytes) -> tuple[str, str]:
+        """The segment that answers for a line in the log's lineage, and that in ours."""
+        step, scalar = step_of(line), ""
         if table is SCALARS:
-            later &= ~((steps == segment["start"]) & rows["name"].isin(segment["before"]).to_numpy())
-        segments[later] = segment["id"]
-    return segments
+            scalar = line.split(b",", 2)[-1].rpartition(b",")[0].decode(errors="replace")
+        return _segment_at(self._written_by, step, scalar), _segment_at(self._lineage, step, scalar)
+
+
+def _segment_at(lineage: Sequence[Segment], step: int, scalar: str = "") -> str:
+    """`scalar` is the cell with a scalar's name. One that was logged before a start belongs before it."""
+    for segment in lineage[:0:-1]:
+        if step > segment["start"]:
+            return segment["id"]
+        if step == segment["start"] and scalar not in map(name_cell, segment["before"]):
+            return segment["id"]
+    return lineage[0]["id"]
+
+
+def _known_lines(source: TableSource, known: KnownRows) -> Iterator[bytes]:
+    """Without parsing what the checkpoint vouches for. Raises `NotAsWritten` if that has changed."""
+    if source.path is None:
+        raise NotAsWritten
+    waiting = known["waiting"].encode()
+    with files.open_binary(source.path) as file:
+        crc = crc32(file.read(len(source.table.header)))
+        for block in line_blocks(file, known["size"]):
+            crc = crc32(block, crc)
+            yield block
+        size, written_later = file.tell(), file.read(len(waiting))
+    if (size, crc) != (known["size"], known["crc"]) or not waiting.startswith(written_later):
+        raise NotAsWritten
+    yield waiting
+    if written_later == waiting:
+        yield from _parsed_lines(replace(source, start=size + len(waiting)))
+
+
+def _parsed_lines(source: TableSource) -> Iterator[bytes]:
+    for chunk in source.chunks():
+        yield frame_lines(source.table, chunk)
+
+
+def _ids(lineage: Sequence[Segment]) -> list[str]:
+    return [segment["id"] for segment in lineage]
 
 
 def _superseded_header(table: Table) -> bytes:
     return table.header[:-1] + b",segment\n"
 
 
-def _holds_superseded_rows(path: str, table: Table) -> bool:
-    if not files.exists(path):
-        return False
+def _holds_superseded_rows(location: Location, table: Table) -> bool:
     header = _superseded_header(table)
-    with files.open_binary(path) as file:
-        return file.read(len(header)) == header
+    return files.start_of(location.path(table.superseded_suffix), len(header)) == header
 
 
 def _keep_copy(path: str) -> None:

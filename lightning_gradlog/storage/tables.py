@@ -4,6 +4,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TypeVar
 
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ..notices import LogError, counted, warn
-from ..schema import ROWS, STATS, STATUSES, STEPS, Table, frame_lines, unescape_name
+from ..schema import ROWS, STATS, STATUSES, STEPS, Table, unescape_name
 from . import files
 from .resaved.dialect import START_BYTES, find_dialect
 from .resaved.names import DAMAGED_LETTER
@@ -53,22 +54,11 @@ class TableSource:
         return self.consume(lambda chunks: concat(self.table, chunks))
 
     def consume(self, use: Callable[[Iterable[pd.DataFrame]], T]) -> T:
-        """Pass the rows to `use` in chunks. If the file proves to be edited, `use` starts again.
-
-        A damaged table beside the rows gives a warning, and is empty.
-        """
-        try:
+        """Pass the rows to `use` in chunks. If the file proves to be edited, `use` starts again."""
+        with suppress(NotAsWritten):
             return use(self.chunks())
-        except NotAsWritten:
-            pass
-        try:
-            rows = self.read_edited()
-        except LogError as error:
-            if self.table is ROWS:
-                raise
-            warn(f"{error} Until then, that table is left out.")
-            rows = self.table.empty()
-        return use([rows, _parse(self.table, self.unwritten)])
+        rows = self.read_edited("Until then, that table is left out.")
+        return use([rows, parse_own(self.table, self.unwritten)])
 
     def chunks(self) -> Iterator[pd.DataFrame]:
         """Raises `NotAsWritten` at the first sign of an edit."""
@@ -80,19 +70,21 @@ class TableSource:
                     last_rows = _check_order(self.table, last_rows, chunk)
                     yield chunk
         if self.unwritten:
-            yield _parse(self.table, self.unwritten)
+            yield parse_own(self.table, self.unwritten)
 
-    def read_edited(self) -> pd.DataFrame:
-        """The file's rows, each once and in the order of steps, however they were saved."""
+    def read_edited(self, outcome: str) -> pd.DataFrame:
+        """The file's rows, each once and in the order of steps, however they were saved.
+
+        A damaged table beside the rows is empty, and gives a warning that ends with `outcome`.
+        """
         assert self.path is not None
-        with files.open_binary(self.path) as file:
-            try:
-                rows = concat(self.table, self._edited_blocks(file, self.path))
-            except NotAsWritten:
-                file.seek(0)
-                find_dialect(file.read(START_BYTES), self.table, self.path)  # Refuses a foreign file at once.
-                file.seek(0)
-                rows = concat(self.table, [parse_resaved(file.read(), self.table, self.path)])
+        try:
+            rows = self._parse_edited(self.path)
+        except LogError as error:
+            if self.table is ROWS:
+                raise
+            warn(f"{error} {outcome}")
+            return self.table.empty()
         rows = rows.drop_duplicates(ignore_index=True)
         is_outdated = rows.duplicated(_identity(self.table), keep="last")
         if is_outdated.any():
@@ -102,15 +94,20 @@ class TableSource:
             )
         return rows[~is_outdated].reset_index(drop=True)
 
-    def _edited_blocks(self, file: BinaryIO, path: str) -> Iterator[pd.DataFrame]:
+    def _parse_edited(self, path: str) -> pd.DataFrame:
         """Under our own header, only the blocks that were edited take the slow way."""
-        lines_before = 0
-        for lines in self._blocks(file):
-            try:
-                yield _parse_unedited(self.table, lines)
-            except NotAsWritten:
-                yield parse_resaved(self.table.header + lines, self.table, path, lines_before)
-            lines_before += lines.count(b"\n")
+        chunks, lines_before = [], 0
+        with suppress(NotAsWritten), files.open_binary(path) as file:
+            for lines in self._blocks(file):
+                try:
+                    chunks.append(_parse_unedited(self.table, lines))
+                except NotAsWritten:
+                    chunks.append(parse_resaved(self.table.header + lines, self.table, path, lines_before))
+                lines_before += lines.count(b"\n")
+            return concat(self.table, chunks)
+        find_dialect(files.start_of(path, START_BYTES), self.table, path)  # Refuses a foreign file at once.
+        with files.open_binary(path) as file:
+            return concat(self.table, [parse_resaved(file.read(), self.table, path)])
 
     def _blocks(self, file: BinaryIO) -> Iterator[bytes]:
         """The whole lines below the header, in blocks. The file may be growing."""
@@ -118,11 +115,8 @@ class TableSource:
             raise NotAsWritten
         end, tail = self._whole_lines(file)
         has_zeros = b"\0" in tail
-        left = end - file.seek(max(self.start, len(self.table.header)))
-        while left > 0 and (block := file.read(min(left, _BLOCK_BYTES))):
-            if not block.endswith(b"\n"):
-                block += file.readline()
-            left -= len(block)
+        file.seek(max(self.start, len(self.table.header)))
+        for block in line_blocks(file, end):
             self.on_block(len(block))
             if b"\0" in block:  # What follows the zeros may have lost its first digits, so it goes too.
                 has_zeros = True
@@ -155,7 +149,7 @@ class TableSource:
         if line == self.last_line or _shows_its_end(self.table, cells):
             return True
         # A kill tears only what comes after the last line that the JSON file knows.
-        if self.last_line is None or _step_of(line) < _step_of(self.last_line):
+        if self.last_line is None or step_of(tail) < step_of(self.last_line.encode()):
             warn(
                 f"The last line of {self.path} has no line break, so it may be cut short and is left out. "
                 "If it is whole, end it with a line break."
@@ -164,13 +158,14 @@ class TableSource:
 
     def warn_if_cut_short(self, rows: pd.DataFrame) -> None:
         """If these rows, read from the file, end before the last line that was written to it."""
-        step = _step_of(self.last_line or "")
+        line = f"{self.last_line}\n".encode()
+        step = step_of(line)
         if self.path is None or step < 0 or (rows["global_step"] > step).any():
             return
         if rows.empty and self.table is not ROWS:  # A damaged one has had its warning.
             return
         try:
-            last = _parse(self.table, f"{self.last_line}\n".encode())
+            last = parse_own(self.table, line)
         except NotAsWritten:
             return
         key = [column for column in ("global_step", *self.table.key) if column in rows]
@@ -191,19 +186,19 @@ def concat(table: Table, chunks: Iterable[pd.DataFrame]) -> pd.DataFrame:
     return frame.sort_values("global_step", kind="stable", ignore_index=True)
 
 
-def write_table(file: BinaryIO, table: Table, chunks: Iterable[pd.DataFrame], start: int = 0) -> None:
-    """Fill a file from its start, or after the bytes that it has up to `start`."""
-    file.truncate(file.seek(start))
-    if not start:
-        file.write(table.header)
-    for chunk in chunks:
-        file.write("".join(frame_lines(table, chunk)).encode())
+def line_blocks(file: BinaryIO, end: int) -> Iterator[bytes]:
+    """From where the file stands up to `end`, in blocks of whole lines."""
+    while file.tell() < end:
+        block = file.read(min(end - file.tell(), _BLOCK_BYTES))
+        if not block:
+            return
+        yield block if block.endswith(b"\n") else block + file.readline()
 
 
-def _step_of(line: str) -> int:
+def step_of(line: bytes) -> int:
     """-1 for a header."""
-    cell = line.partition(",")[0]
-    return int(cell) if cell.isdecimal() else -1
+    cell = line.partition(b",")[0]
+    return int(cell) if cell.isdigit() else -1
 
 
 def _shows_its_end(table: Table, cells: list[str]) -> bool:
@@ -247,7 +242,7 @@ def _parse_unedited(table: Table, lines: bytes) -> pd.DataFrame:
     return _with_names(table, chunk)
 
 
-def _parse(table: Table, lines: bytes) -> pd.DataFrame:
+def parse_own(table: Table, lines: bytes) -> pd.DataFrame:
     """Lines that come straight from us."""
     return _with_names(table, _read_csv(table, lines))
 

@@ -16,8 +16,6 @@ from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning_gradlog import GradientRecorder, GradlogWarning
 from lightning_gradlog.recording import workbook
 from lightning_gradlog.report.workbook import job
-from lightning_gradlog.storage.files import Location
-from lightning_gradlog.storage.metadata import Metadata
 from tests.training import At, Module, batches, finish, fit, mlp, monitor, python
 
 WORKBOOK = "log/gradients.xlsx"
@@ -97,15 +95,13 @@ def test_a_remote_workbook_is_uploaded_at_the_next_step_and_not_the_next_flush()
 
 
 def test_a_helper_does_not_stay_with_the_files_that_its_log_has_left(helpers):
-    log = SimpleNamespace(size=1, location=None)
-    book = workbook.Workbook(log, SimpleNamespace(stats=["rms"], flush_every_n_steps=1))
-    for folder in ("log", "elsewhere"):
-        fit(Module(), batches(1), monitor(dirpath=folder))
-        log.location = log.local_location = Location(os.path.abspath(folder), "gradients")
-        book.refresh(Metadata())
-        wait_for([0], f"{folder}/gradients.xlsx")
-    ended = [helper.poll() is not None for helper in helpers]
-    book.stop_helper()
+    def look(_):
+        wait_for([0, 1, 2, 3], "log/gradients-rescued.xlsx")
+        ended.extend(helper.poll() is not None for helper in helpers)
+
+    ended, removing = [], At(3, lambda _: os.remove("log/gradients.scalars.csv"))
+    with pytest.warns(GradlogWarning, match="has vanished"):
+        fit(Module(), batches(5), monitor(excel=True, flush_every_n_steps=2), removing, At(4, look))
     assert ended == [True, False]
 
 

@@ -77,6 +77,15 @@ def test_a_resume_carries_the_history_within_and_between_stores(bucket, first, s
     assert_rows(read(second.format(bucket)).frame, expected())
 
 
+@pytest.mark.parametrize("second", ["a", "b"])
+def test_a_remote_log_has_its_history_from_the_start_of_a_resume(tmp_path, second):
+    seen, store = [], f"memory://{tmp_path.name}"
+    fit(Module(), DATA, monitor(dirpath=f"{store}/a"), At(3, lambda t: t.save_checkpoint("at3.ckpt")))
+    look = At(3, lambda _: seen.extend(read(f"{store}/{second}").wide("rms").index))
+    fit(Module(), DATA, monitor(dirpath=f"{store}/{second}"), look, ckpt_path="at3.ckpt")
+    assert seen == [0, 1, 2]
+
+
 def test_a_name_that_is_taken_after_the_listing_is_not_overwritten(bucket, monkeypatch):
     first = fit(Module(), DATA[:2], monitor(dirpath=bucket))
     monkeypatch.setattr("lightning_gradlog.storage.files.names_in", lambda _: [])

@@ -114,6 +114,16 @@ def test_going_back_to_a_branch_that_was_set_aside_restores_it_and_mixes_nothing
     assert_frame_equal(read("log").frame, other.frame)
 
 
+def test_damage_in_the_rows_that_were_set_aside_leaves_a_gap_and_stops_no_training():
+    interrupted()
+    train(ckpt_path="ckpt/step=4.ckpt", max_steps=5, checkpoints={"filename": "other-{step}"})
+    path = Path("log/gradients.superseded.csv")
+    path.write_text(path.read_text().replace(",ok,28,", ",ok,many,", 1))
+    with pytest.warns(GradlogWarning, match="lacks the rows from step 3 to step 6"):
+        run = train(ckpt_path="ckpt/step=8.ckpt")
+    assert run.wide("rms").index.tolist() == [0, 2, 8, 10]
+
+
 def test_changed_patterns_keep_the_old_rows(whole):
     interrupted(include="fc2")
     frame = train(ckpt_path="ckpt/step=8.ckpt").frame
