@@ -5,7 +5,6 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from itertools import chain
 from textwrap import fill, shorten
 from typing import Any
@@ -14,10 +13,8 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from ..diagnosis.diagnosis import NEEDS_TRAINING, Diagnosis, Outcome
-from ..diagnosis.evidence import Evidence
+from ..diagnosis.diagnosis import NEEDS_TRAINING, Diagnosis
 from ..diagnosis.rule import Sight
-from ..diagnosis.rules import RULES
 from ..graph.walk import functions_behind
 from ..notices import counted, say
 from ..schema import FINDING_COLUMNS, Check, Finding
@@ -28,7 +25,14 @@ from ..tensors.wrapping import Wrapper, on_backward
 from . import fitting, modes, stand_in
 from .dependence import dependence_in
 from .first_step import first_step
-from .trial import LossFunction, NotChecked, Trial, copy_of
+from .trial import Fault, LossFunction, NotChecked, Trial, copy_of
+
+# The rules that need extra passes, in the order of the checklist.
+PROBES = "mixed_examples future_leak ignored_input random_eval eval_gap first_loss cannot_fit".split()  # noqa: SIM905
+_NOT_FINITE = "needs a finite loss and finite gradients"
+
+# What a probe has found, or why it could not look, or None if it has passed.
+Result = Fault | str | None
 
 
 class Checklist:
@@ -39,20 +43,19 @@ class Checklist:
         checks: A row per rule: whether it `ran`, and if not, the `reason`.
     """
 
-    def __init__(self, findings: Sequence[Finding], outcomes: Sequence[Outcome]) -> None:
-        self._findings, self._outcomes = findings, outcomes
+    def __init__(self, findings: Sequence[Finding], checks: Sequence[Check]) -> None:
+        self._findings, self._checks = findings, checks
         frame = pd.DataFrame(findings, columns=list(Finding._fields))
         self.findings = frame[list(FINDING_COLUMNS)].astype({"first_step": "int64"})
-        checks = [Check(each.rule, each.status != "not checked", each.reason) for each in outcomes]
         self.checks = pd.DataFrame(checks, columns=list(Check._fields))
 
     def __repr__(self) -> str:
         return f"<Checklist: {counted(len(self.findings), 'finding')}>"
 
     def __str__(self) -> str:
-        passed = [each.rule for each in self._outcomes if each.status == "passed"]
-        failed = [each for each in self._outcomes if each.status == "failed"]
-        left = [each for each in self._outcomes if each.reason not in ("", NEEDS_TRAINING)]
+        failed = _failed(self._findings)
+        passed = [each.rule for each in self._checks if each.ran and each.rule not in failed]
+        left = [each for each in self._checks if each.reason not in ("", NEEDS_TRAINING)]
         lines = [f"Checked one batch: {len(failed)} failed, {len(passed)} passed, {len(left)} not checked."]
         lines += [f"{each.severity.upper()} {each.rule}: {each.message}" for each in self._findings]
         lines.append(f"Passed: {', '.join(passed) or 'none'}.")
@@ -85,19 +88,34 @@ def check(model: nn.Module, batch: Any, loss: LossFunction | None = None) -> Che
         optimizers = stand_in.attach_trainer(model)
         trial = _trial(model, batch, loss, device)
         seen = first_step(trial, optimizers)
+        diagnosis = Diagnosis(Sight("check", optimizers=bool(optimizers), has_rivals=len(optimizers) > 1))
+        diagnosis.observe(0, seen)
         is_finite = math.isfinite(seen.loss or 0) and not seen.evidence.alarm.is_nonfinite
-        reasons = _probe(trial, seen.evidence) if is_finite else {}
-    diagnosis = Diagnosis(Sight("check", optimizers=bool(optimizers), has_rivals=len(optimizers) > 1))
-    diagnosis.observe(0, seen)
-    outcomes = []
-    for outcome in diagnosis.checklist():
-        if outcome.status == "not checked" and outcome.reason != NEEDS_TRAINING:
-            usual = outcome.reason if is_finite else "needs a finite loss and finite gradients"
-            outcome = outcome._replace(reason=reasons.get(outcome.rule, usual))
-        outcomes.append(outcome)
-    checklist = Checklist(diagnosis.findings(finished=True), outcomes)
+        results = _probe(trial) if is_finite else dict.fromkeys(PROBES, _NOT_FINITE)
+    checklist = _checklist(diagnosis, results, is_finite)
     say(str(checklist))
     return checklist
+
+
+def _checklist(diagnosis: Diagnosis, results: Mapping[str, Result], is_finite: bool) -> Checklist:
+    reasons = {each.rule: each.reason for each in diagnosis.checks()}
+    for rule in PROBES:
+        result = results[rule]
+        reasons[rule] = result if isinstance(result, str) else ""
+        if isinstance(result, Fault):
+            diagnosis.add(rule, result.severity, result.name, result.message)
+    findings = diagnosis.findings(finished=True)
+    for rule in diagnosis.alarmed() - _failed(findings):
+        reasons[rule] = "is ignored, or explained by another"
+    for rule, reason in reasons.items():
+        if not is_finite and reason not in ("", NEEDS_TRAINING):
+            reasons[rule] = _NOT_FINITE
+    return Checklist(findings, [Check(rule, not reason, reason) for rule, reason in reasons.items()])
+
+
+def _failed(findings: Sequence[Finding]) -> set[str]:
+    """A rule that has only notes has passed."""
+    return {finding.rule for finding in findings if finding.severity != "note"}
 
 
 def _refuse_bad_input(model: object, batch: object, loss: object) -> None:
@@ -174,30 +192,31 @@ def _trial(model: nn.Module, batch: Any, loss: LossFunction | None, device: torc
     return Trial(model, batch, lambda model, batch: model(**batch), device, is_manual=False)
 
 
-def _probe(trial: Trial, evidence: Evidence) -> dict[str, str]:
-    """Fill in the evidence that takes extra passes. Returns, by rule, why some could not be had."""
-    reasons = {}
-
-    def take(field: str, probe: Callable[[], object]) -> None:
-        rules = [rule.id for rule in RULES if field in rule.reads]
-        try:
-            setattr(evidence, field, probe())
-        except NotChecked as lack:
-            reasons.update(dict.fromkeys(rules, str(lack)))
-        except Warning:
-            raise
-        except Exception as error:  # The user's code may refuse any unusual pass. The others still count.
-            reasons.update(dict.fromkeys(rules, shorten(f"met {error.__cause__ or error!r}", 300)))
-
+def _probe(trial: Trial) -> dict[str, Result]:
+    """By rule, what the extra passes show."""
     if not trial.model.training:
         trial.model.train()
-    take("first_loss", partial(fitting.first_loss, trial))
-    take("eval_noise", partial(modes.eval_noise, trial))
-    take("eval_gap", partial(modes.eval_gap, trial))
+    results = {
+        "first_loss": _attempt(fitting.first_loss, trial),
+        "random_eval": _attempt(modes.random_eval, trial),
+        "eval_gap": _attempt(modes.eval_gap, trial),
+    }
+    draws_noise = results["random_eval"] is modes.DRAWS_NOISE
     with dependence_in(trial) as dependence:
-        take("mixing", dependence.mixing)
-        take("lookahead", dependence.lookahead)
-        take("uses_input", dependence.uses_input)
+        results["mixed_examples"] = _attempt(dependence.mixed_examples)
+        results["future_leak"] = _attempt(dependence.future_leak, draws_noise)
+        results["ignored_input"] = _attempt(dependence.ignored_input)
     del dependence  # It holds a graph.
-    take("fit", partial(fitting.fit, trial, evidence.uses_input))
-    return reasons
+    results["cannot_fit"] = _attempt(fitting.cannot_fit, trial, isinstance(results["ignored_input"], Fault))
+    return results
+
+
+def _attempt(probe: Callable[..., Fault | None], *arguments: object) -> Result:
+    try:
+        return probe(*arguments)
+    except NotChecked as lack:
+        return str(lack)
+    except Warning:
+        raise
+    except Exception as error:  # The user's code may refuse any unusual pass. The others still count.
+        return shorten(f"met {error.__cause__ or error!r}", 300)

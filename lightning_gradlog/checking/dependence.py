@@ -1,7 +1,6 @@
 """What a prediction depends on, read off its gradient for the inputs."""
 
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -10,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..diagnosis.probes import Lookahead, Mixing
 from ..graph.walk import operation_name
+from ..incidents.batches import count_rows
 from ..tensors.hooks import tensors_in
 from .modes import running_norms
 from .terms import Term
-from .trial import NotChecked, Pass, Source, Trial, copy_of
+from .trial import Fault, NotChecked, Pass, Source, Trial, copy_of
 
 # Operations by which code combines rows on purpose, and those that do so if they run over the rows.
 _PICKING = ("Index", "Gather", "Scatter", "Flip", "Roll", "Sort", "Topk", "Sparse", "Cdist")
@@ -25,6 +24,20 @@ _PLACES = (0.3, 0.65, 1.0)  # Where in a tensor to probe.
 _SMALL_WEIGHT = 0.01
 _FARTHEST_TARGET = 4
 _FEWEST_MATCHES, _SHARE_OF_MATCHES = 8, 0.9
+
+_BY_ACCIDENT = (
+    "{mixed}, and so does the output of {layer!r}. Look there and before it for a view or reshape in place "
+    "of a transpose, a missing batch_first=True, or a softmax over the wrong dimension."
+)
+_ON_PURPOSE = (
+    "{mixed}, by way of indexing, pairs of rows or statistics of the batch. That is right for mixup, graphs "
+    "and the like. Otherwise look at {layer!r} and before it."
+)
+_TIME_FIRST = (
+    "One prediction depends on {reached} rows of the batch's first dimension, and on only one of its second. "
+    "That is right if time comes first. If the examples do, look at {layer!r} and before it for a missing "
+    "batch_first=True."
+)
 
 
 class _Shift(NamedTuple):
@@ -40,15 +53,11 @@ class _Shift(NamedTuple):
 @contextmanager
 def dependence_in(trial: Trial) -> Iterator["Dependence"]:
     """A layer that starts at zero would hide all before it, so it has small random weights meanwhile."""
-    zeros = {each: each.data for each in trial.model.parameters() if each.requires_grad and not each.any()}
-    with trial.sandbox():
-        try:
-            for weight in zeros:
-                weight.data = _SMALL_WEIGHT * torch.randn_like(weight)
-            yield Dependence(trial)
-        finally:
-            for weight, original in zeros.items():
-                weight.data = original
+    zeros = [each for each in trial.model.parameters() if each.requires_grad and not each.any()]
+    with trial.with_other_values(zeros):
+        for weight in zeros:
+            weight.data = _SMALL_WEIGHT * torch.randn_like(weight)
+        yield Dependence(trial)
 
 
 class Dependence:
@@ -58,10 +67,10 @@ class Dependence:
         self._trial = trial
         self._norms = [module for module in running_norms(trial.model) if module.training]
         self._shapes = [tensor.shape for _, tensor in tensors_in(trial.batch) if tensor.ndim]
-        sizes = Counter(shape[0] for shape in self._shapes)
-        self._examples = sizes.most_common(1)[0][0] if sizes else 0
+        self._examples = count_rows(trial.batch)
 
-    def mixing(self) -> Mixing:
+    def mixed_examples(self) -> Fault | None:
+        """A prediction depends on other examples of its batch."""
         self._require_examples()
         layers = [(name, output) for name, output in self._pass.layers if output.numel() >= self._examples]
         masks = self._supports(layers[-1][1]) if layers else []
@@ -69,12 +78,12 @@ class Dependence:
             raise NotChecked("needs a gradient from a prediction for each example to an input")
         head, widest = layers[-1][1], max(masks, key=_rows)
         if _rows(widest) == 1:
-            return Mixing(self._examples)
+            return None
         length = widest.shape[1]
         has_column_each = length in head.shape[:2] or len(head) == widest.numel()
         may_be_time_first = length > 1 and has_column_each and all(_rows(mask.T) == 1 for mask in masks)
         if may_be_time_first and self._shift and self._shift.is_time_first:
-            return Mixing(self._examples)
+            return None
         has_labels = (self._examples,) in self._shapes and length != self._examples
         may_be_time_first &= not (has_labels or self._shift)
         with _without_deliberate_mixing(self._pass, self._examples):
@@ -85,31 +94,50 @@ class Dependence:
             if unexplained > 1:
                 stack.enter_context(_without_deliberate_mixing(self._pass, self._examples))
             first = bisect_left(layers[:-1], True, key=lambda layer: self._reached(layer[1]) > 1)
-        return Mixing(self._examples, _rows(widest), unexplained, layers[first][0], may_be_time_first)
+        layer, reached = layers[first][0], _rows(widest)
+        if may_be_time_first:
+            return Fault(_TIME_FIRST.format(reached=reached, layer=layer), "note", layer)
+        mixed = f"One prediction depends on at least {reached} of the batch's {self._examples} examples"
+        if unexplained > 2 or unexplained == self._examples:  # Pairs are made on purpose.
+            return Fault(_BY_ACCIDENT.format(mixed=mixed, layer=layer), "warning", layer)
+        return Fault(_ON_PURPOSE.format(mixed=mixed, layer=layer), "note", layer)
 
-    def lookahead(self) -> Lookahead:
+    def future_leak(self, draws_noise: bool) -> Fault | None:
+        """A model that predicts what comes next can read it."""
         shift = self._shift
         if shift is None:
             raise NotChecked("needs one of torch's losses, with the next inputs as its targets")
         places = (shift.rows >= 0).nonzero()
-        found = []
+        last_inputs = []
         for row, position in places[[0, len(places) // 3, len(places) // 2]].tolist():
             scores = shift.term.prediction[shift.rows[row, position]]
             (mask,) = _gradient_masks(scores.max(), [shift.source])
             positions = (mask.T if shift.is_time_first else mask)[row].nonzero()
             if len(positions):
-                found.append(Lookahead(position, position + shift.steps, int(positions.max())))
-        if not found:
+                last_inputs.append((position, int(positions.max())))
+        if not last_inputs:
             raise NotChecked("needs a gradient from a prediction to an input")
-        return max(found, key=lambda each: each.last - each.answer)
+        position, last = max(last_inputs, key=lambda pair: pair[1] - pair[0])
+        answer = position + shift.steps
+        if last < answer:
+            return None
+        remark = "The step draws noise, so this may be the encoder of a VAE, which is meant to see it all. "
+        return Fault(
+            f"The target at position {position} is the input at position {answer}, and its prediction "
+            f"depends on the inputs up to position {last}. So the model can read the answer: its loss will "
+            f"fall, and it will fail when it has only the past. {remark if draws_noise else ''}Look for a "
+            "missing or shifted causal mask, a bidirectional layer, or padding on both sides of a "
+            "convolution.",
+            "note" if draws_noise else "warning",
+        )
 
-    def uses_input(self) -> bool:
+    def ignored_input(self) -> Fault | None:
         """A way without a gradient, such as through a frozen backbone, shows if the examples are swapped."""
         seen = self._pass
         for prediction in [each.prediction for each in seen.terms] or [seen.prediction]:
             blend = (prediction * torch.rand_like(prediction)).sum()
             if any(mask.any() for mask in _gradient_masks(blend, seen.sources)):
-                return True
+                return None
         self._require_examples()
         passes = []
         for batch in (self._trial.batch, copy_of(self._trial.batch, self._rolled)):
@@ -118,11 +146,17 @@ class Dependence:
                     module.train()
                 passes.append(self._trial.watch(batch))
         if not torch.equal(passes[0].prediction, passes[1].prediction):
-            return True
+            return None
         pairs = list(zip(passes[0].terms, passes[1].terms, strict=True))
         if all(torch.equal(one.target, other.target) for one, other in pairs):
             raise NotChecked("needs a gradient to an input, or one of torch's losses and targets that differ")
-        return not all(torch.equal(one.prediction, other.prediction) for one, other in pairs)
+        if not all(torch.equal(one.prediction, other.prediction) for one, other in pairs):
+            return None
+        return Fault(
+            "The predictions do not depend on the batch: no gradient leads from them to an input, and they "
+            "stay exactly the same when the examples change places. Look for an input that is overwritten or "
+            "multiplied by zero, or a ReLU or clamp that lets nothing through."
+        )
 
     @cached_property
     def _pass(self) -> Pass:

@@ -3,13 +3,11 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..diagnosis.probes import FirstLoss, Fit
-from .trial import NotChecked, Trial, copy_of
+from .trial import Fault, NotChecked, Trial, copy_of
 
 RATES = (3e-3, 3e-4, 3e-2)
 MOST_STEPS, MOST_SECONDS = 1000, 10.0
@@ -20,20 +18,33 @@ _FITTED, _STUCK = 0.5, 0.95  # Shares of the loss of a constant prediction.
 _LEAST_GAIN, _PATIENCE = 0.01, 50  # A rate is given up once the loss gains less in so many steps.
 _WEIGHTS_PER_TARGET = 4
 
+# A first loss of so many times that of a guess. An untrained model cannot know the mean of a regression.
+_NOTE_FROM, _WARNING_FROM, _REGRESSION_FROM = 3, 8, 100
 
-def first_loss(trial: Trial) -> FirstLoss:
+
+def first_loss(trial: Trial) -> Fault | None:
+    """The model starts far worse than a guess."""
     with trial.sandbox():
         losses = [each.against_chance() for each in trial.watch().terms if each.is_plain]
     losses = [loss for loss in losses if loss.chance > 0]
     if not losses:
         raise NotChecked("needs one of torch's losses, to know what a guess would get")
-    return max(losses, key=lambda loss: (not loss.may_be_meant, loss.value / loss.chance))
+    worst = max(losses, key=lambda loss: (not loss.may_be_meant, loss.value / loss.chance))
+    if worst.value < (_REGRESSION_FROM if worst.is_regression else _NOTE_FROM) * worst.chance:
+        return None
+    is_sure = worst.value >= _WARNING_FROM * worst.chance and not worst.may_be_meant
+    return Fault(
+        f"The first {worst.function} is {worst.value:.3g} on average, where a guess would get "
+        f"{worst.chance:.3g}. Look at the scale of the inputs and targets, and at how the last layer is "
+        "initialized.",
+        "warning" if is_sure else "note",
+    )
 
 
-def fit(trial: Trial, uses_input: bool | None) -> Fit:
+def cannot_fit(trial: Trial, ignores_input: bool) -> Fault | None:
     """Only a loss with a known floor can fail. Any other may be as low as it can get."""
     weights = [weight for weight in trial.model.parameters() if weight.requires_grad]
-    if uses_input is False:
+    if ignores_input:
         raise NotChecked("needs predictions that depend on the batch")
     if trial.is_manual:
         raise NotChecked("needs one loss to minimize, and this step runs its own optimizers")
@@ -43,21 +54,27 @@ def fit(trial: Trial, uses_input: bool | None) -> Fit:
     deadline = time.monotonic() + MOST_SECONDS
     first, constant, targets = _start(trial)
     goal = _FITTED * constant if constant else first - _FITTED * abs(first)
-    has_frozen = any(not weight.requires_grad for weight in trial.model.parameters())
     best, steps = first, 0
     for rate in RATES:
-        with trial.sandbox(), _copied(weights) as copies:
-            for loss in _descend(trial, weights, copies, rate):
+        with trial.with_other_values(weights):
+            for loss in _descend(trial, weights, rate):
                 best, steps = min(best, loss), steps + 1
                 if best < goal:
-                    return Fit(True, first, best, constant, steps, has_frozen)
+                    return None
                 if steps == MOST_STEPS or time.monotonic() > deadline:
                     budget = f"{MOST_STEPS} steps or {MOST_SECONDS:g} seconds"
                     raise NotChecked(f"ran out of its {budget}, {_progress(first, best)}")
     has_room = size >= _WEIGHTS_PER_TARGET * targets
     if not (constant and has_room and best > _STUCK * constant):
         raise NotChecked(f"cannot tell after {steps} steps, {_progress(first, best)}")
-    return Fit(False, first, best, constant, steps, has_frozen)
+    has_frozen = any(not weight.requires_grad for weight in trial.model.parameters())
+    return Fault(
+        f"The model cannot fit this one batch. In {steps} steps of Adam at several learning rates, the loss "
+        f"went from {first:.3g} to {best:.3g} at best, and one constant prediction for all examples would "
+        f"get {constant:.3g}. Look for inputs that are all alike, a last activation that cannot reach the "
+        "targets, weights that all start at zero, or a layer that blocks the gradient.",
+        "note" if has_frozen else "warning",  # An adapter alone may be too weak.
+    )
 
 
 def _progress(first: float, best: float) -> str:
@@ -75,22 +92,13 @@ def _start(trial: Trial) -> tuple[float, float | None, int]:
     return first, None, 0
 
 
-@contextmanager
-def _copied(weights: list[nn.Parameter]) -> Iterator[list[Tensor]]:
-    """Copies in at least float32, as Adam fails in half precision. Afterwards the originals are in place."""
-    originals = [weight.data for weight in weights]
-    try:
-        yield [each.to(torch.promote_types(each.dtype, torch.float32), copy=True) for each in originals]
-    finally:
-        for weight, original in zip(weights, originals, strict=True):
-            weight.data = original
-
-
-def _descend(trial: Trial, weights: list[nn.Parameter], copies: list[Tensor], rate: float) -> Iterator[float]:
+def _descend(trial: Trial, weights: list[nn.Parameter], rate: float) -> Iterator[float]:
     """The losses, until they stop falling.
 
     Each step draws the same random numbers, so that noise and dropout can be learned by heart too.
     """
+    # Adam fails in half precision.
+    copies = [each.data.to(torch.promote_types(each.dtype, torch.float32), copy=True) for each in weights]
     optimizer = torch.optim.Adam(copies, rate, betas=(0.9, 0.95))
     losses: list[float] = []
     while not _has_stalled(losses):

@@ -5,12 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..diagnosis.probes import EvalGap, EvalNoise
+from ..notices import listed
 from ..tensors.sandbox import RandomState
-from .trial import NotChecked, Trial
+from .trial import Fault, NotChecked, Trial
 
 _ROUNDING = 1e-3  # Of the predictions' spread. Some kernels add up in no fixed order.
 _MASKED = 1e4  # A score of this size is a mask.
+_SMALLEST_GAP = 0.5  # Of the predictions' spread too.
+_TIMES_THE_NOISE = 2  # Of two passes in train mode.
+
+DRAWS_NOISE = Fault(
+    "In eval mode, the same batch gets other predictions each time. That is right if the step draws noise, "
+    "masks or augmentations, as for a VAE or diffusion.",
+    "note",
+)
 
 
 def running_norms(model: nn.Module) -> list[Any]:
@@ -18,7 +26,8 @@ def running_norms(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if getattr(module, "track_running_stats", False)]
 
 
-def eval_noise(trial: Trial) -> EvalNoise:
+def random_eval(trial: Trial) -> Fault | None:
+    """The predictions are random in eval mode."""
     with trial.sandbox():
         trial.model.eval()
         first, dropouts = _predict(trial)
@@ -29,12 +38,23 @@ def eval_noise(trial: Trial) -> EvalNoise:
         trial.model.eval()
         second, _ = _predict(trial)
     tolerance = 0 if dropouts else _ROUNDING
-    differs = first.shape != second.shape or _distance(first, second) > tolerance
-    return EvalNoise(differs, list(dict.fromkeys(dropouts)))
+    if first.shape == second.shape and not _distance(first, second) > tolerance:
+        return None
+    if not dropouts:
+        return DRAWS_NOISE
+    return Fault(
+        f"Dropout stays on in eval mode, in {listed(dict.fromkeys(dropouts))}, so the same batch gets other "
+        "predictions each time. Pass training=self.training to F.dropout, set an attention's dropout_p to 0 "
+        "in eval mode, and make nn.Dropout in __init__.",
+        name=dropouts[0],
+    )
 
 
-def eval_gap(trial: Trial) -> EvalGap:
-    """Running statistics are given those of this batch first, as a long run would give them its data's."""
+def eval_gap(trial: Trial) -> Fault | None:
+    """Eval mode computes something else than what is trained.
+
+    Running statistics are given those of this batch first, as a long run would give them its data's.
+    """
     with trial.sandbox():
         norms = [module for module in running_norms(trial.model) if module.training]
         stale = [trial.modules[module].name for module in norms if module.momentum == 0]
@@ -49,7 +69,21 @@ def eval_gap(trial: Trial) -> EvalGap:
         again, _ = _predict(trial)
     if not trained.shape == evaluated.shape == again.shape:
         raise NotChecked("needs predictions of the same shape in each pass")
-    return EvalGap(_distance(trained, evaluated), _distance(trained, again), stale)
+    gap = _distance(trained, evaluated)
+    if gap <= max(_SMALLEST_GAP, _TIMES_THE_NOISE * _distance(trained, again)):
+        return None
+    far = f"The predictions in eval mode differ from those in train mode by {gap:.2g} times their own spread."
+    if not stale:
+        return Fault(
+            f"{far} Unless that is meant, look for code that tests self.training, or one BatchNorm that is "
+            "called on unlike inputs.",
+            "note",
+        )
+    return Fault(
+        f"{far} Training does not update the running statistics of {listed(stale)}, which eval mode uses. "
+        "Give these layers a momentum above 0. In torch it is the weight of the new batch, 0.1 by default.",
+        name=stale[0],
+    )
 
 
 def _predict(trial: Trial) -> tuple[Tensor, list[str]]:

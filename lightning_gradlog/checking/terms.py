@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..diagnosis.probes import FirstLoss
 from ..graph import operands
 from ..graph.walk import operation_name, setting
 
@@ -24,6 +24,20 @@ _LOSSES: dict[str, Callable[..., Tensor]] = {
 }
 _ON_BITS = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
 _MOST_CANDIDATES = 4  # For each row of a contrastive loss, such as other views and hard negatives.
+
+
+class FirstLoss(NamedTuple):
+    """The mean value of one of torch's losses, and what a guess would get.
+
+    Attributes:
+        may_be_meant: It compares the batch's examples with each other, or is high only by a margin.
+    """
+
+    function: str
+    value: float
+    chance: float
+    may_be_meant: bool = False
+    is_regression: bool = False
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Running the user's step on a copy of the batch, and watching what it computes."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import partial
@@ -27,6 +27,14 @@ _SET_REQUIRES_GRAD = inspect.getattr_static(Tensor, "requires_grad").__set__
 
 class NotChecked(Exception):
     """The message says what a probe lacks."""
+
+
+class Fault(NamedTuple):
+    """What a probe has found wrong, and in which module. It is only a note if that may be meant."""
+
+    message: str
+    severity: str = "warning"
+    name: str = ""
 
 
 class Source(NamedTuple):
@@ -80,6 +88,17 @@ class Trial:
         self.model.zero_grad()
         with sandbox(self.model, self.device, start or self.start):
             yield
+
+    @contextmanager
+    def with_other_values(self, weights: Iterable[Tensor]) -> Iterator[None]:
+        """A sandbox in which the `.data` of these weights may be replaced."""
+        originals = {weight: weight.data for weight in weights}
+        try:
+            with self.sandbox():
+                yield
+        finally:
+            for weight, original in originals.items():
+                weight.data = original
 
     def watch(self, batch: Any = None, *, traces_inputs: bool = False) -> "Pass":
         """Compute the loss once. Call this in a sandbox."""

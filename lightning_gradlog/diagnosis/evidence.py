@@ -10,7 +10,6 @@ import numpy as np
 
 from ..schema import Floats, Integers, Mask
 from .guard import Alarm
-from .probes import EvalGap, EvalNoise, FirstLoss, Fit, Lookahead, Mixing
 from .structure import Structure
 from .summaries import Batch, Counts, LayerInput, Modes, Softmax, Term
 
@@ -225,7 +224,7 @@ class Crash(NamedTuple):
 Event = Gap | EmptyStep | Crash
 
 
-@dataclass(slots=True)
+@dataclass
 class Evidence:
     """What is known of a step besides its gradients. Signals fill it in, and rules only read it.
 
@@ -265,15 +264,6 @@ class Evidence:
     untrained: Sequence[str] | None = None
     counts: Counts | None = None
     idle_parts: Mapping[str, Parts] | None = None
-
-    # Only `check` has these.
-    mixing: Mixing | None = None
-    lookahead: Lookahead | None = None
-    uses_input: bool | None = None
-    eval_noise: EvalNoise | None = None
-    eval_gap: EvalGap | None = None
-    first_loss: FirstLoss | None = None
-    fit: Fit | None = None
 
 
 @dataclass

@@ -1,11 +1,12 @@
 """From one rule's verdicts to its findings: patience, recovery, repeats and ignoring."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from ..schema import SEVERITIES, Finding
-from .evidence import Event, Gap, Observation, step_in_words
+from .evidence import Event, Observation
 from .ignore import ignored_among
 from .rule import WITHDRAWN, Cause, Report, Rule
 from .saving import NOT_SAVED, as_builtins, restored
@@ -15,7 +16,6 @@ from .words import Renderer, as_modules
 Streaks = dict[str, list[int]]
 
 _MOST_LISTED_REPEATS = 5
-_FORGOTTEN = Cause("")  # Stands in for a cause in a checkpoint that the rule no longer has.
 
 
 def extended(streaks: Streaks, subjects: Iterable[str], step: int) -> Streaks:
@@ -32,14 +32,16 @@ class Case:
     """A finding in the making. Checkpoints hold its words and not its facts, so any release can show it.
 
     Attributes:
+        is_accepted: The user ignores all of its subjects.
         steps: Of the first few events, if the cause repeats.
         calm: The verdicts in a row that have reported none of its subjects.
-        draft: What `name` and `words` are yet to be made from: the report, its occasion and its streak.
+        draft: Makes `name` and `words`, if that is yet to be done.
     """
 
-    cause: str = ""
-    severity: str = "note"
-    subjects: list[str] = field(default_factory=list)
+    rule: str = field(metadata=NOT_SAVED)
+    cause: Cause = field(metadata=NOT_SAVED)
+    severity: str
+    subjects: list[str]
     first_step: int = 0
     optimizer: int = 0
     name: str = ""
@@ -50,7 +52,33 @@ class Case:
     steps: list[int] = field(default_factory=list)
     calm: int = 0
     over_at: int | None = None
-    draft: tuple[Report, Observation | Event, int] | None = field(default=None, metadata=NOT_SAVED)
+    is_accepted: bool = field(default=False, metadata=NOT_SAVED)
+    draft: Callable[[], tuple[str, str]] | None = field(default=None, metadata=NOT_SAVED)
+
+    @property
+    def is_alarm(self) -> bool:
+        return self.severity != "note"
+
+    @property
+    def key(self) -> tuple[str, bool]:
+        """A rule has one case for each of these."""
+        return self.cause.name, self.is_accepted
+
+    def finding(self) -> Finding:
+        """Of a case that has its words."""
+        message = self.words
+        if self.count > 1:
+            steps = ", ".join(map(str, self.steps)) + (" and later" if self.count > len(self.steps) else "")
+            message += f" This is the worst of {self.count:,} such steps: {steps}."
+        if self.sequel:
+            message += f" {self.sequel}"
+        if self.over_at is not None:
+            message += f" {self.cause.ending}".format(step=self.over_at)
+        names = () if self.subjects == [self.name] else self.subjects
+        return Finding(self.rule, self.severity, self.name, self.first_step, message, names)
+
+    def state(self) -> dict[str, Any]:
+        return {"cause": self.cause.name, **as_builtins(self)}
 
 
 class Record:
@@ -63,21 +91,22 @@ class Record:
 
     def __init__(self, rule: Rule, ignore: Sequence[str], saved: Mapping[str, Any]) -> None:
         self.rule = restored(rule, saved.get("rule", {}))
+        self._ignore = ignore
         self.verdicts: int = saved.get("verdicts", 0)
         self.told: int = saved.get("told", 0)
-        self.cases = [restored(Case(), case) for case in saved.get("cases", [])]
-        self.waiting = [restored(Case(), case) for case in saved.get("waiting", [])]
+        self.cases = [self._restored(case) for case in saved.get("cases", [])]
+        self.waiting = [self._restored(case) for case in saved.get("waiting", [])]
         self._streaks: dict[str, Streaks] = as_builtins(saved.get("streaks", {}))
-        self._ignore = ignore
+        self._is_settled = False  # A step that passes would change nothing.
 
     @property
     def is_done(self) -> bool:
-        return self.rule.stops_at_warning and any(case.severity != "note" for case in self.cases)
+        return self.rule.stops_at_warning and any(case.is_alarm for case in self.cases)
 
     def take(self, reports: Sequence[Report], occasion: Observation | Event, optimizer: int) -> bool:
         """Follow a verdict. Returns whether the findings now differ in more than their words."""
         self.verdicts += 1
-        if not (reports or self._streaks or self.cases or self.waiting):
+        if self._is_settled and not reports:
             return False
         streaks: dict[str, Streaks] = {}
         for report in reports:
@@ -94,54 +123,29 @@ class Record:
             elif report.cause.at_end:
                 waiting += self._open(self._at_end(report), occasion, optimizer)
         outline = _outline(self.cases)
-        self.cases = self._merged(self._followed_up(due, occasion.step), due)
+        self.cases = _merged(self._followed_up(due, occasion.step), due)
         self.waiting = waiting
+        self._is_settled = not self._streaks and all(case.cause.ending is None for case in self.cases)
         return _outline(self.cases) != outline
 
     def current(self, *, finished: bool) -> list[Case]:
-        return self._merged(self.cases, self.waiting) if finished else self.cases
-
-    def is_accepted(self, case: Case) -> bool:
-        return ignored_among(self._ignore, self.rule.id, case.subjects).issuperset(case.subjects)
-
-    def word(self, case: Case) -> None:
-        """Give the case its name and its words, unless it has them."""
-        draft = case.draft  # A signal handler that saves a checkpoint may take it at any moment.
-        if draft is None:
-            return
-        report, occasion, streak = draft
-        among: Sequence[str] = occasion.names if isinstance(occasion, Gap) else ()
-        when = step_in_words(occasion.step, None)
-        if isinstance(occasion, Observation):
-            report = self.rule.explain(report, occasion)
-            among, when = occasion.layers.names, occasion.when
-        modules = list(report.modules) or as_modules(report.subjects, among)
-        facts = {"name": modules[0], "modules": modules, "tensors": len(report.subjects), "streak": streak}
-        facts |= {"since": report.since, "step": occasion.step, "when": when, **report.facts}
-        renderer = Renderer(self.rule.sight.front_end, facts)
-        case.name = modules[0]
-        case.words = renderer.render(report.cause.words, *report.remarks, report.cause.advice)
-        case.draft = None
-
-    def finding(self, case: Case) -> Finding:
-        """Of a case that has its words."""
-        message = case.words
-        if case.count > 1:
-            steps = ", ".join(map(str, case.steps)) + (" and later" if case.count > len(case.steps) else "")
-            message += f" This is the worst of {case.count:,} such steps: {steps}."
-        if case.sequel:
-            message += f" {case.sequel}"
-        if case.over_at is not None:
-            message += f" {self.cause_of(case).ending}".format(step=case.over_at)
-        names = () if case.subjects == [case.name] else case.subjects
-        return Finding(self.rule.id, case.severity, case.name, case.first_step, message, names)
+        return _merged(self.cases, self.waiting) if finished else self.cases
 
     def state(self) -> dict[str, Any]:
-        kept = {"rule": self.rule, "verdicts": self.verdicts, "told": self.told, "streaks": self._streaks}
-        return dict(as_builtins(kept | {"cases": self.cases, "waiting": self.waiting}))
+        return {
+            "rule": as_builtins(self.rule),
+            "verdicts": self.verdicts,
+            "told": self.told,
+            "streaks": as_builtins(self._streaks),
+            "cases": [case.state() for case in self.cases],
+            "waiting": [case.state() for case in self.waiting],
+        }
 
-    def cause_of(self, case: Case) -> Cause:
-        return getattr(self.rule, case.cause, _FORGOTTEN)
+    def _restored(self, saved: Mapping[str, Any]) -> Case:
+        cause = getattr(self.rule, saved["cause"], Cause(""))  # A later release may have more of them.
+        case = restored(Case(self.rule.id, cause, "note", []), saved)
+        case.is_accepted = ignored_among(self._ignore, case.rule, case.subjects).issuperset(case.subjects)
+        return case
 
     def _overdue(self, report: Report, step: int) -> list[str]:
         if self.rule.sight.front_end == "check":
@@ -164,52 +168,62 @@ class Record:
     def _open(self, report: Report, occasion: Observation | Event, optimizer: int) -> list[Case]:
         """A case for the subjects that the user has not accepted, and one for those that they have."""
         accepted = ignored_among(self._ignore, self.rule.id, report.subjects)
-        others = [subject for subject in report.subjects if subject not in accepted]
         cause, cases = report.cause, []
-        for subjects in filter(None, [others, [s for s in report.subjects if s in accepted]]):
-            since, length = min(self._streaks[cause.name][subject] for subject in subjects)
+        for is_accepted in (False, True):
+            subjects = [subject for subject in report.subjects if (subject in accepted) == is_accepted]
+            if not subjects:
+                continue
+            since, streak = min(self._streaks[cause.name][subject] for subject in subjects)
             part = report._replace(subjects=subjects, since=since)
             severity = self.rule.grade(part, occasion) if isinstance(occasion, Observation) else part.severity
-            case = Case(cause.name, severity or cause.severity, subjects, since, optimizer, size=part.size)
-            case.sequel = part.sequel
-            case.steps, case.draft = [occasion.step], (part, occasion, length)
+            case = Case(self.rule.id, cause, severity or cause.severity, subjects, since, optimizer)
+            case.size, case.sequel, case.steps = part.size, part.sequel, [occasion.step]
+            case.is_accepted = is_accepted
+            case.draft = partial(self._name_and_words, part, occasion, streak)
             cases.append(case)
         return cases
 
+    def _name_and_words(self, report: Report, occasion: Observation | Event, streak: int) -> tuple[str, str]:
+        facts: dict[str, Any] = {"since": report.since, "step": occasion.step, "streak": streak}
+        among = report.among
+        if isinstance(occasion, Observation):
+            report = self.rule.explain(report, occasion)
+            among = among or occasion.layers.names
+            facts["when"] = occasion.when
+        modules = list(report.modules) or as_modules(report.subjects, among)
+        facts |= {"name": modules[0], "modules": modules, "tensors": len(report.subjects), **report.facts}
+        renderer = Renderer(self.rule.sight.front_end, facts)
+        return modules[0], renderer.render(report.cause.words, *report.remarks, report.cause.advice)
+
     def _followed_up(self, due: Sequence[Case], step: int) -> list[Case]:
         """The cases so far, without those that are withdrawn or now have another cause."""
-        renewed = {self._key(case) for case in due}
+        renewed = {case.key for case in due}
         overdue = {subject for case in due for subject in case.subjects}
         reported = {subject for streaks in self._streaks.values() for subject in streaks}
         kept = []
         for case in self.cases:
-            cause = self.cause_of(case)
-            if cause.ending is None or self._key(case) in renewed:
+            cause = case.cause
+            if cause.ending is None or case.key in renewed:
                 kept.append(case)
             elif overdue.isdisjoint(case.subjects):
                 calm = case.calm + 1 if reported.isdisjoint(case.subjects) else 0
                 if calm < cause.recovery:
                     kept.append(replace(case, calm=calm))
-                elif cause.ending != WITHDRAWN and case.severity == "note":
-                    kept.append(case)
                 elif cause.ending != WITHDRAWN:
-                    kept.append(replace(case, severity="note", over_at=step))
+                    kept.append(replace(case, severity="note", over_at=step) if case.is_alarm else case)
         return kept
 
-    def _merged(self, cases: Sequence[Case], newer: Sequence[Case]) -> list[Case]:
-        """One case for each cause, in the order in which they came."""
-        merged: dict[tuple[str, bool], Case] = {}
-        for case in [*cases, *newer]:
-            key, cause = self._key(case), self.cause_of(case)
-            earlier = merged.get(key)
-            if earlier and cause.repeats:
-                merged[key] = _counted(earlier, case)
-            elif not earlier or cause.ending is not None or _is_graver(case, earlier):
-                merged[key] = case
-        return list(merged.values())
 
-    def _key(self, case: Case) -> tuple[str, bool]:
-        return case.cause, self.is_accepted(case)
+def _merged(cases: Sequence[Case], newer: Sequence[Case]) -> list[Case]:
+    """One case for each cause, in the order in which they came."""
+    merged: dict[tuple[str, bool], Case] = {}
+    for case in [*cases, *newer]:
+        earlier = merged.get(case.key)
+        if earlier and case.cause.repeats:
+            merged[case.key] = _counted(earlier, case)
+        elif not earlier or case.cause.ending is not None or _is_graver(case, earlier):
+            merged[case.key] = case
+    return list(merged.values())
 
 
 def _counted(earlier: Case, later: Case) -> Case:
@@ -224,4 +238,4 @@ def _is_graver(case: Case, other: Case) -> bool:
 
 
 def _outline(cases: Sequence[Case]) -> list[tuple[str, str, list[str]]]:
-    return [(case.cause, case.severity, case.subjects) for case in cases]
+    return [(case.cause.name, case.severity, case.subjects) for case in cases]

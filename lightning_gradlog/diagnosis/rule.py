@@ -76,6 +76,7 @@ class Report(NamedTuple):
         since: The step from which it holds, if that is not this one.
         severity: In place of the cause's.
         waits: It is not sure yet, and only counts if the run ends here.
+        among: A module stands for its subjects if it has no others of these. By default they are the layers.
         modules: How to name the subjects, if not by the fewest modules. The first is the finding's name.
         sequel: Text that ends the finding. If the cause repeats, it is the latest, and not the worst event's.
     """
@@ -88,6 +89,7 @@ class Report(NamedTuple):
     severity: str | None = None
     waits: bool = False
     size: float = 0.0
+    among: Sequence[str] = ()
     modules: Sequence[str] = ()
     sequel: str = ""
 
@@ -101,24 +103,22 @@ class Rule:
     """A check with bounded memory. Its fields go into checkpoints, except those with an underscore.
 
     Attributes:
-        reads: What `judge` is given after the observation: `loss`, `new_graph`, or fields of `Evidence`. It
-            is not called for a step that lacks one of them.
+        reads: What `judge` is given after the observation: `loss`, `new_graph`, or a field of `Evidence`. It
+            is not called for a step that lacks this.
         requires: The field of `Sight` without which it cannot run at all.
         needs: Why it has not run, as long as it has given fewer verdicts than `verdicts_needed`.
         settles_one_batch: It runs under `check` too.
-        needs_extra_passes: It runs only under `check`, and a training does not list it.
         sees_nonfinite: It is also shown the first step with NaN, and steps that are skipped.
         stops_at_warning: After its first warning it has no more to say.
         is_per_optimizer: Each optimizer has an instance of its own. Otherwise one sees the steps of all.
     """
 
     id: ClassVar[str]
-    reads: ClassVar[tuple[str, ...]] = ()
+    reads: ClassVar[str | None] = None
     requires: ClassVar[str | None] = None
     needs: ClassVar[str] = "needs a step with finite gradients"
     verdicts_needed: ClassVar[int] = 1
     settles_one_batch: ClassVar[bool] = False
-    needs_extra_passes: ClassVar[bool] = False
     sees_nonfinite: ClassVar[bool] = False
     stops_at_warning: ClassVar[bool] = False
     is_per_optimizer: ClassVar[bool] = True
@@ -126,6 +126,9 @@ class Rule:
     sight: Sight = field(metadata=NOT_SAVED)
     losses: LossHistory = field(metadata=NOT_SAVED)
     pace: Pace = field(metadata=NOT_SAVED)
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls)
 
     def judge(self, seen: Observation, /, *evidence: Any, **_: Any) -> Verdict:
         raise NotImplementedError

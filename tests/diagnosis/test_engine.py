@@ -2,12 +2,13 @@
 
 import json
 import sys
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 import pytest
 
 from lightning_gradlog import GradlogWarning
+from lightning_gradlog.checking.check import PROBES
 from lightning_gradlog.diagnosis.evidence import EmptyStep
 from lightning_gradlog.diagnosis.rule import WITHDRAWN, Cause, Report, Rule
 from lightning_gradlog.diagnosis.rules import HIDES, HIDES_IN_ITS_LAYERS, RULES
@@ -24,10 +25,9 @@ def add_rule():
     known = list(RULES)
 
     def add(words="{modules} from {since} to {step}.", **options):
-        @dataclass
         class Large(Rule):
             id = "large"
-            reads = ("loss",)
+            reads = "loss"
             settles_one_batch = True
             LARGE = Cause(words, **options)
 
@@ -127,11 +127,12 @@ def test_only_lightning_hears_of_training_step_and_only_a_plain_loop_of_the_reco
 
 def test_one_batch_is_judged_without_waiting_by_the_rules_that_it_can_settle(add_rule):
     add_rule(patience=50)
-    outcomes = {line.rule: line for line in examined([A], front_end="check").checklist()}
-    assert (outcomes["large"].status, outcomes["large"].findings[0].name) == ("failed", "a.weight")
-    assert outcomes["nonfinite"].status == "passed"
-    assert outcomes["spike"][1:] == ("not checked", [], "needs a training run")
-    assert "graph" in outcomes["broadcast"].reason
+    diagnosis = examined([A], front_end="check")
+    checks = {check.rule: check for check in diagnosis.checks()}
+    assert [finding[:3] for finding in diagnosis.findings()] == [("large", "warning", "a.weight")]
+    assert (checks["large"].ran, checks["nonfinite"].ran) == (True, True)
+    assert checks["spike"][1:] == (False, "needs a training run")
+    assert "graph" in checks["broadcast"].reason
 
 
 def test_a_finding_outlives_a_fault_in_its_words(add_rule):
@@ -164,7 +165,7 @@ def test_a_state_that_is_taken_between_any_two_lines_can_be_resumed_from():
 
 
 def test_the_table_of_symptoms_names_only_rules_and_causes_that_exist():
-    known = {kind.id for kind in RULES}
+    known = {kind.id for kind in RULES}.union(PROBES)
     known |= {f"{kind.id}.{name}" for kind in RULES for name in dir(kind) if name.isupper()}
     for cause, symptoms in (HIDES | HIDES_IN_ITS_LAYERS).items():
         assert known.issuperset([cause, *symptoms])

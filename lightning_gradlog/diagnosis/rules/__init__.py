@@ -11,7 +11,6 @@ from .modules import FrozenAtStart, ModuleMode
 from .nonfinite import NonFinite
 from .operands import LossInput, Predictions, SoftmaxDim, Targets
 from .parts import DeadParts
-from .probes import CannotFit, FarEval, FutureLeak, HighFirstLoss, IgnoredInput, MixedExamples, RandomEval
 from .sequences import EndToken, LabelShift, Padding
 from .spikes import LossSpike, Spike
 from .stuck import StuckWeights
@@ -26,7 +25,6 @@ RULES: list[type[Rule]] = [
     *(InputDrift, InputScale, OddBatch, SameData, ModuleMode, FrozenAtStart, LostState, SchedulerPace),
     Predictions,
     *(Vanishing, DeadUnits, ZeroGrad, DeadParts, NoLoss, LossRising, LossFlat, Fading, Spike, LossSpike),
-    *(MixedExamples, FutureLeak, IgnoredInput, RandomEval, FarEval, HighFirstLoss, CannotFit),
 ]
 
 _ON_GRADIENTS = (
@@ -63,6 +61,7 @@ HIDES: dict[str, tuple[str, ...]] = {
     "zero_grad": ("zero_grad.IDLE", *_OF_NO_LEARNING),
     "no_loss": ("loss_flat",),
     "loss_rising": ("loss_flat", "fading", "predictions"),
+    # These are probes of `check`.
     "eval_gap": ("module_mode.MOMENTUM",),
     "mixed_examples": ("future_leak", "cannot_fit"),
 }

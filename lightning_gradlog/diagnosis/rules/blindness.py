@@ -1,6 +1,6 @@
 """Rules for what keeps us from seeing a training as it is."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from ...schema import Mask
 from ..evidence import Event, Gap, Observation, no_layers, so_far
@@ -21,7 +21,6 @@ _ADVICE = Words(
 )
 
 
-@dataclass
 class Unobserved(Rule):
     """Weights change, but not by a step or a gradient that we can see."""
 
@@ -54,11 +53,10 @@ class Unobserved(Rule):
 
     def judge_event(self, event: Event) -> Verdict:
         if isinstance(event, Gap) and event.moved:
-            return [Report(self.NO_STEP, event.moved, {"batches": event.batches})]
+            return [Report(self.NO_STEP, event.moved, {"batches": event.batches}, among=event.names)]
         return None
 
 
-@dataclass
 class AlreadyClipped(Rule):
     """The total norm keeps meeting one round number and never passes it: we are shown clipped gradients."""
 

@@ -1,7 +1,5 @@
 """Rules for the step counts of the loop, the optimizer and the scheduler, which should agree."""
 
-from dataclasses import dataclass
-
 from ..evidence import Observation
 from ..rule import WITHDRAWN, Cause, Report, Rule, Verdict
 from ..summaries import Counts
@@ -9,12 +7,11 @@ from ..summaries import Counts
 _FEWEST_STEPS = 10
 
 
-@dataclass
 class LostState(Rule):
     """A count has started again. Within a run, some methods mean that; at a resume, it is a loss."""
 
     id = "lost_state"
-    reads = ("counts",)
+    reads = "counts"
     requires = "optimizers"
     needs = "needs an optimizer that counts its steps, as Adam does, or a scheduler"
     OPTIMIZER = Cause(
@@ -78,12 +75,11 @@ def _restart(cause: Cause, count: int, before: int, since_resume: int | None) ->
     return Report(cause, facts=facts, severity="warning" if is_at_resume else "note")
 
 
-@dataclass
 class SchedulerPace(Rule):
     """The scheduler steps more or less often than it seems to be made for."""
 
     id = "scheduler"
-    reads = ("counts",)
+    reads = "counts"
     requires = "optimizers"
     needs = "needs one of torch's schedulers"
     IDLE = Cause(

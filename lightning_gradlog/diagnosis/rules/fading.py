@@ -1,6 +1,6 @@
 """Rules for gradients that fade: on their way back, or as training goes on."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from statistics import median
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from ...schema import Floats, Mask
 from ..evidence import Observation
 from ..rule import WITHDRAWN, Cause, Report, Rule, Verdict
-from ..words import Words, as_modules
+from ..words import Words
 
 _MOST_HEADS = 4
 _OPERATIONS_BEFORE_ATTENTION = 20
@@ -29,7 +29,6 @@ class _Path(NamedTuple):
     front: list[int]
 
 
-@dataclass
 class Vanishing(Rule):
     """The front of a network gets far less gradient than its head.
 
@@ -154,7 +153,6 @@ class Vanishing(Rule):
         return paths
 
 
-@dataclass
 class Fading(Rule):
     """Part of the model has all but lost its gradient, while the rest has not or the loss is still high.
 
@@ -234,21 +232,16 @@ class Fading(Rule):
             "rest": rest,
             "best": layers.names[int(kept.argmax())],
             "most": kept.max(),
-            "judged": judged,
         }
-        return Report(self.FADED, names, facts, since=seen.step - self.WINDOW + 1)
+        return Report(self.FADED, names, facts, since=seen.step - self.WINDOW + 1, among=layers.named(judged))
 
     def _negligible(self, latest: Floats, judged: Mask, seen: Observation) -> Report:
         usual = np.median(latest[judged])
         is_noise = self.peak < min(self.ROUNDING * usual, self.TOO_SMALL)
         negligible = judged & is_noise & (latest < self.GROWTH * self.first)
         names = [name for name in seen.layers.named(negligible) if not _feeds_attention(name, seen)]
-        facts = {"share": latest[negligible].max(initial=0) / usual, "judged": judged}
-        return Report(self.NEGLIGIBLE, names, facts, since=self.first_step)
-
-    def explain(self, report: Report, seen: Observation) -> Report:
-        judged = seen.layers.named(report.facts["judged"])
-        return report._replace(modules=as_modules(report.subjects, judged))
+        facts = {"share": latest[negligible].max(initial=0) / usual}
+        return Report(self.NEGLIGIBLE, names, facts, since=self.first_step, among=seen.layers.named(judged))
 
 
 def _feeds_attention(name: str, seen: Observation) -> bool:

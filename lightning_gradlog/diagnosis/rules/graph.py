@@ -1,26 +1,23 @@
 """Rules for mistakes that the autograd graph shows."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..evidence import Observation
 from ..rule import Cause, Report, Rule, Verdict
 from ..structure import REARRANGING, Node, Structure
-from ..words import Words, as_modules
+from ..words import Words
 
 
-@dataclass
 class GraphRule(Rule):
     """A rule that looks at each new graph. If some of that is hidden, to find nothing is no verdict."""
 
-    reads = ("new_graph",)
+    reads = "new_graph"
     needs = "needs the loss as a tensor with its graph, of which nothing is compiled or hidden"
     settles_one_batch = True
     is_per_optimizer = False
 
 
-@dataclass
 class Unregistered(GraphRule):
     """The loss depends on parameters that the model does not know of."""
 
@@ -43,15 +40,10 @@ class Unregistered(GraphRule):
         if not graph.strays:
             return []
         untrained = [stray.name for stray in graph.strays if stray.name and not stray.in_optimizer]
-        if untrained:
-            return [Report(self.UNTRAINED, untrained)]
-        names = [stray.name for stray in graph.strays if stray.name]
+        names = untrained or [stray.name for stray in graph.strays if stray.name]
         facts = {"strays": len(graph.strays), "place": Words(" in {modules}" if names else "")}
-        return [Report(self.UNSAVED, names or [""], facts)]
-
-    def explain(self, report: Report, seen: Observation) -> Report:
-        everything = [*report.subjects, *seen.structure.uses]
-        return report._replace(modules=as_modules(report.subjects, everything))
+        cause = self.UNTRAINED if untrained else self.UNSAVED
+        return [Report(cause, names or [""], facts, among=[*names, *graph.uses])]
 
 
 # For an operation and the loss that it should not feed, what that loss expects.
@@ -66,7 +58,6 @@ _EXPECTATIONS = {
 _LOSSES = {loss for _, loss in _EXPECTATIONS}
 
 
-@dataclass
 class DoubleSoftmax(GraphRule):
     """Probabilities go into a loss that expects logits."""
 
@@ -114,7 +105,6 @@ class _Pairing(NamedTuple):
     whole: tuple[int, ...]
 
 
-@dataclass
 class Broadcast(GraphRule):
     """The loss pairs each prediction of a batch with every target or weight, and only averages the result."""
 

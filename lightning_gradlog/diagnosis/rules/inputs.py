@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from ..evidence import Observation
 from ..rule import WITHDRAWN, Cause, Report, Rule, Verdict
@@ -17,12 +17,11 @@ _USUAL_SIZES = (0.005, 20)
 _FEWEST_ROWS = 8
 
 
-@dataclass
 class InputScale(Rule):
     """A first layer gets values that are far from unit scale. Many models learn all the same."""
 
     id = "input_scale"
-    reads = ("layer_inputs",)
+    reads = "layer_inputs"
     needs = "needs a trained linear layer, convolution or LSTM that gets the data, outside of compiled code"
     settles_one_batch = True
     SATURATING = Cause(
@@ -66,16 +65,14 @@ class InputScale(Rule):
         return []
 
 
-@dataclass
 class BatchRule(Rule):
     """A rule that looks at the batch of a checked step."""
 
-    reads = ("batch",)
+    reads = "batch"
     needs = "needs a batch of tensors, alone or in tuples, lists, dicts or dataclasses"
     is_per_optimizer = False
 
 
-@dataclass
 class InputDrift(BatchRule):
     """A tensor of the batch grows or shrinks, and never comes back."""
 
@@ -124,7 +121,6 @@ class InputDrift(BatchRule):
         return 1 if name in self.erratic else max(rms / first, first / rms)
 
 
-@dataclass
 class OddBatch(BatchRule):
     """The batch is not what a loader should give."""
 
@@ -184,7 +180,6 @@ class OddBatch(BatchRule):
         return not (self.has_changed or is_whole_epoch)
 
 
-@dataclass
 class SameData(BatchRule):
     """All ranks get the same batches."""
 

@@ -1,7 +1,7 @@
 """Rules for the course of the loss."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 from statistics import fmean, median, stdev
 
 from ..evidence import EmptyStep, Event, Observation
@@ -13,12 +13,11 @@ from ..words import Words
 _CLASSIFYING = ("NllLoss", "NllLoss2D", "BinaryCrossEntropy", "BinaryCrossEntropyWithLogits", "CtcLoss")
 
 
-@dataclass
 class NoLoss(Rule):
     """Step after step has no loss, or one that is not finite, though no gradient shows it."""
 
     id = "no_loss"
-    reads = ("loss",)
+    reads = "loss"
     needs = "needs a step with a loss"
     settles_one_batch = True
     MISSING = Cause(
@@ -44,7 +43,6 @@ class NoLoss(Rule):
         return [Report(self.MISSING, facts={"what": what, "why": why})]
 
 
-@dataclass
 class LossRising(Rule):
     """The loss has run away, and stays there.
 
@@ -129,7 +127,6 @@ class LossRising(Rule):
         return level - start > (self.OVER_START - 1) * extent
 
 
-@dataclass
 class LossFlat(Rule):
     """The loss has never fallen. That is only a note: noise hides slow progress, as in diffusion models."""
 

@@ -1,20 +1,18 @@
 """Rules for the modules' state. Some method means each of these, so they are only notes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ..evidence import Observation
 from ..rule import WITHDRAWN, Cause, Report, Rule, Verdict
 from ..summaries import Modes
-from ..words import Words, as_modules
+from ..words import Words
 
 
-@dataclass
 class ModuleMode(Rule):
     """Dropout and running statistics are on where nothing is trained, or off where something is."""
 
     id = "module_mode"
-    reads = ("modes",)
+    reads = "modes"
     settles_one_batch = True
     is_per_optimizer = False
     IN_EVAL = Cause(
@@ -49,23 +47,19 @@ class ModuleMode(Rule):
         odd = {name: each for name, each in modes.momenta.items() if not 0 < each < self.AS_IN_KERAS}
         momentum = next(iter(odd.values()), 0)
         effect = "are little more than the last batch's" if momentum else "are never updated"
-        facts = {"among": modes.modules, "momentum": momentum, "effect": effect}
+        alike = [name for name in odd if odd[name] == momentum]
         return [
-            Report(self.IN_EVAL, modes.trained_in_eval, facts),
-            Report(self.STILL_MOVING, modes.frozen_in_train, facts),
-            Report(self.MOMENTUM, [name for name in odd if odd[name] == momentum], facts),
+            Report(self.IN_EVAL, modes.trained_in_eval, among=modes.modules),
+            Report(self.STILL_MOVING, modes.frozen_in_train, among=modes.modules),
+            Report(self.MOMENTUM, alike, {"momentum": momentum, "effect": effect}, among=modes.modules),
         ]
 
-    def explain(self, report: Report, seen: Observation) -> Report:
-        return report._replace(modules=as_modules(report.subjects, report.facts["among"]))
 
-
-@dataclass
 class FrozenAtStart(Rule):
     """A frozen layer has never been trained."""
 
     id = "frozen_untrained"
-    reads = ("untrained",)
+    reads = "untrained"
     needs = "needs a model that is not sharded"
     settles_one_batch = True
     is_per_optimizer = False

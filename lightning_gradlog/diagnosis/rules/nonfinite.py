@@ -1,7 +1,7 @@
 """The rule for gradients that are not numbers."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import field
 from itertools import filterfalse
 from typing import Any
 
@@ -27,7 +27,6 @@ def _error(words: str, advice: str = "") -> Cause:
     return Cause("{what} " + words, advice, severity="error")
 
 
-@dataclass
 class NonFinite(Rule):
     """A gradient has NaN or inf, and no loss scaler is about to get rid of it."""
 

@@ -1,7 +1,6 @@
 """Rules for what the loss is given: its predictions and its targets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 
 from ..evidence import Observation
@@ -13,16 +12,14 @@ _ACTIVATIONS = {"Abs": "abs", "Exp": "exp", "Relu": "ReLU"}
 _FEWEST_ROWS = 8
 
 
-@dataclass
 class TermRule(Rule):
     """A rule that looks at the terms of the loss in a checked step."""
 
-    reads = ("terms",)
+    reads = "terms"
     needs = "needs one of torch's common losses, with operands that are neither compiled nor checkpointed"
     settles_one_batch = True
 
 
-@dataclass
 class LossInput(TermRule):
     """The predictions are not of the sort that the loss expects."""
 
@@ -68,12 +65,11 @@ class LossInput(TermRule):
         return []
 
 
-@dataclass
 class SoftmaxDim(Rule):
     """The softmax before the loss does not run over the classes."""
 
     id = "softmax_dim"
-    reads = ("softmaxes",)
+    reads = "softmaxes"
     needs = "needs a softmax in the loss, outside of compiled code"
     settles_one_batch = True
     stops_at_warning = True
@@ -114,7 +110,6 @@ def _all_log_softmax(terms: Sequence[Term]) -> bool:
     return all(term.activation == "LogSoftmax" for term in terms)
 
 
-@dataclass
 class Targets(TermRule):
     """The targets are not what the loss needs."""
 
@@ -172,7 +167,6 @@ def _has_constant_targets(term: Term) -> bool:
     return bool(term.targets and term.targets.is_constant and prod(term.targets.shape) >= _FEWEST_ROWS)
 
 
-@dataclass
 class Predictions(TermRule):
     """Long after the start, the predictions are still nothing like the targets."""
 

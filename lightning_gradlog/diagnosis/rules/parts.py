@@ -1,7 +1,7 @@
 """Experts, heads and other parts of a tensor that get no gradient."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple
 
 import numpy as np
@@ -40,12 +40,11 @@ def _cause(noun: str, advice: str) -> Cause:
     return Cause(words.replace("NOUN", noun), advice, at_end=1, ending=WITHDRAWN)
 
 
-@dataclass
 class DeadParts(Rule):
     """Some parts of a tensor stay at exactly zero while others learn."""
 
     id = "dead_parts"
-    reads = ("idle_parts",)
+    reads = "idle_parts"
     needs = f"needs fused experts or `split`, and samples that span {_FEWEST_STEPS} steps"
     EXPERTS = _cause(
         "experts", "If the router has collapsed, try a load-balancing loss or a lower rate for it."

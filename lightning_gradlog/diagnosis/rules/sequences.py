@@ -1,7 +1,6 @@
 """Rules for losses over sequences of tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ..evidence import Observation
 from ..rule import WITHDRAWN, Cause, Report, Rule, Verdict
@@ -13,18 +12,16 @@ _SHIFTS_ITSELF = (
 )
 
 
-@dataclass
 class TokenRule(Rule):
     """A rule that compares the targets with the tokens that went in."""
 
-    reads = ("terms",)
+    reads = "terms"
     needs = (
         "needs a cross-entropy over sequences, with their embedding in the graph or input_ids in the batch"
     )
     settles_one_batch = True
 
 
-@dataclass
 class LabelShift(TokenRule):
     """The target at each position is one of the input tokens, but not the next."""
 
@@ -60,7 +57,6 @@ class LabelShift(TokenRule):
         return [] if found else None
 
 
-@dataclass
 class EndToken(TokenRule):
     """A language model is never taught to end a text."""
 
@@ -97,7 +93,6 @@ class EndToken(TokenRule):
         return [Report(self.MISSING, facts=facts)] if any(tokens.stops for tokens in found) else None
 
 
-@dataclass
 class Padding(TokenRule):
     """The loss counts the padding."""
 

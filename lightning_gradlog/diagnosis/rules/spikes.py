@@ -1,6 +1,6 @@
 """Rules for single steps that stand out. Healthy runs have them too, so they are only notes."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from statistics import median
 
 import numpy as np
@@ -20,7 +20,6 @@ _UNCLIPPED = Words(
 _SHORT_BATCH = "Its batch was short: {examples:#example} in place of {full}, which makes a step noisier."
 
 
-@dataclass
 class SpikeRule(Rule):
     """A rule that compares a step with those before it."""
 
@@ -43,7 +42,6 @@ class SpikeRule(Rule):
         raise NotImplementedError
 
 
-@dataclass
 class Spike(SpikeRule):
     """The total norm leaps above all recent steps."""
 
@@ -112,7 +110,6 @@ class Spike(SpikeRule):
         return names[first], "mostly in " + ", ".join(f"{names[i]!r} ({shares[i]:.0%})" for i in carriers)
 
 
-@dataclass
 class LossSpike(SpikeRule):
     """One step's loss leaps, and its gradient is no spike, as with a wild target under an L1 loss."""
 

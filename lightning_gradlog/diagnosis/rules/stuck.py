@@ -1,6 +1,6 @@
 """The rule for weights that do not move."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 import numpy as np
 
@@ -29,7 +29,6 @@ def _stuck(words: str, advice: str | Words) -> Cause:
     return Cause(words, advice, min_steps=_PATIENCE, ending="By step {step} they moved.")
 
 
-@dataclass
 class StuckWeights(Rule):
     """Weights get a gradient and stay as they are, or nearly so."""
 
@@ -99,7 +98,9 @@ class StuckWeights(Rule):
         ):
             return None
         self.is_idle = True
-        report = Report(self.NEVER_STEPPED, event.idle, {"batches": event.batches}, since=0)
+        report = Report(
+            self.NEVER_STEPPED, event.idle, {"batches": event.batches}, since=0, among=event.names
+        )
         return [report._replace(severity="note"), report._replace(waits=True)]
 
     def grade(self, report: Report, seen: Observation) -> str | None:

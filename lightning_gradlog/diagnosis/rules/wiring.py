@@ -1,6 +1,6 @@
 """Rules for mistakes in how the model, the loss, the optimizer and the ranks are connected."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from ...globs import heads
 from ...schema import Mask
@@ -19,7 +19,6 @@ _CUTS = {
 _UNKNOWN_CUT = "Look for a .detach(), a torch.no_grad() or an unused layer on the way to the loss."
 
 
-@dataclass
 class NoGrad(Rule):
     """A trainable parameter gets no gradient."""
 
@@ -108,7 +107,6 @@ class NoGrad(Rule):
         return report._replace(facts=facts, remarks=remarks or [_UNKNOWN_CUT], modules=modules)
 
 
-@dataclass
 class NotInOptimizer(Rule):
     """A trainable parameter is in no optimizer."""
 
@@ -145,12 +143,11 @@ class NotInOptimizer(Rule):
         return [Report(self.UNUSED, layers.named(seen.trainable & ~layers.in_optimizer))]
 
 
-@dataclass
 class StaleGrad(Rule):
     """An optimizer's gradients are not cleared between its steps."""
 
     id = "stale_grad"
-    reads = ("leftover",)
+    reads = "leftover"
     requires = "every_step"
     verdicts_needed = 3
     needs = "needs 4 steps of an optimizer whose gradients can be watched"
@@ -170,12 +167,11 @@ class StaleGrad(Rule):
         return [Report(self.NEVER_CLEARED, seen.layers.named(seen.layers.in_optimizer & seen.trainable)[:1])]
 
 
-@dataclass
 class ReplicaDrift(Rule):
     """Weights that should be equal on all ranks are not. Those that never were may be meant so."""
 
     id = "replica_drift"
-    reads = ("diverged",)
+    reads = "diverged"
     requires = "several_ranks"
     needs = "needs a sample of weights that several ranks keep equal"
     DRIFTED = Cause(

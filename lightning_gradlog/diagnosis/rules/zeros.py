@@ -1,6 +1,6 @@
 """Rules for gradients and units that are exactly zero."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from ...notices import listed
@@ -21,7 +21,6 @@ _FLAT = ("Round", "Sign", "Floor", "Ceil", "Trunc", "Clamp", "ClampMin", "ClampM
 _SUSPECTS_PAST_A_JOIN = 8  # Operations, after a branch has met one that has a gradient.
 
 
-@dataclass
 class ZeroGrad(Rule):
     """A matrix's gradient stays exactly zero.
 
@@ -30,7 +29,7 @@ class ZeroGrad(Rule):
     """
 
     id = "zero_grad"
-    reads = ("loss",)
+    reads = "loss"
     verdicts_needed = 20
     needs = "needs 20 steps with a loss and a weight matrix"
     # The cause depends on all the layers that are stuck, so its patience begins once they are.
@@ -156,7 +155,6 @@ def _advice(name: str, since: int, seen: Observation) -> tuple[str, dict[str, An
     return "After it, suspect {suspects}, which can have a derivative of zero." + hint, {"suspects": suspects}
 
 
-@dataclass
 class DeadUnits(Rule):
     """Nearly all units of a ReLU are silent.
 
@@ -165,7 +163,7 @@ class DeadUnits(Rule):
     """
 
     id = "dead_units"
-    reads = ("units",)
+    reads = "units"
     needs = "needs a ReLU after a selected layer, seen over 20 steps or more"
     is_per_optimizer = False
     DEAD = Cause(
