@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..diagnosis.diagnosis import NEEDS_TRAINING, Diagnosis
 from ..diagnosis.rule import Sight
-from ..graph.walk import functions_behind
+from ..graph.walk import sources_of, walk_back
 from ..notices import counted, say
 from ..schema import FINDING_COLUMNS, Check, Finding
 from ..tensors import sharding
@@ -148,8 +148,8 @@ def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
     gradients = {id(weight): (weight, weight.grad) for weight in model.parameters()}
 
     def set_aside(loss: Tensor) -> None:
-        for function in functions_behind([loss.grad_fn]):
-            for source, _ in function.next_functions:
+        for function in walk_back([loss.grad_fn]):
+            for source in sources_of(function):
                 leaf = getattr(source, "variable", None)
                 if leaf is not None and id(leaf) not in gradients:
                     gradients[id(leaf)], leaf.grad = (leaf, leaf.grad), None

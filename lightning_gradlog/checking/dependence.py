@@ -12,7 +12,7 @@ from torch import Tensor
 from ..graph.walk import operation_name
 from ..incidents.batches import count_rows
 from ..tensors.hooks import tensors_in
-from .modes import running_norms
+from .modes import updating_norms
 from .terms import Term
 from .trial import Fault, NotChecked, Pass, Source, Trial, copy_of
 
@@ -65,7 +65,7 @@ class Dependence:
 
     def __init__(self, trial: Trial) -> None:
         self._trial = trial
-        self._norms = [module for module in running_norms(trial.model) if module.training]
+        self._norms = updating_norms(trial.model)
         self._shapes = [tensor.shape for _, tensor in tensors_in(trial.batch) if tensor.ndim]
         self._examples = count_rows(trial.batch)
 

@@ -21,9 +21,9 @@ DRAWS_NOISE = Fault(
 )
 
 
-def running_norms(model: nn.Module) -> list[Any]:
-    """BatchNorm and its like."""
-    return [module for module in model.modules() if getattr(module, "track_running_stats", False)]
+def updating_norms(model: nn.Module) -> list[Any]:
+    """BatchNorm and its like, where they are in train mode."""
+    return [each for each in model.modules() if each.training and getattr(each, "track_running_stats", False)]
 
 
 def random_eval(trial: Trial) -> Fault | None:
@@ -56,8 +56,10 @@ def eval_gap(trial: Trial) -> Fault | None:
     Running statistics are given those of this batch first, as a long run would give them its data's.
     """
     with trial.sandbox():
-        norms = [module for module in running_norms(trial.model) if module.training]
-        stale = [trial.modules[module].name for module in norms if module.momentum == 0]
+        norms = updating_norms(trial.model)
+        stale = [
+            entry.name for entry in trial.modules if entry.module in norms and entry.module.momentum == 0
+        ]
         for module in norms:
             module.momentum = 0.0 if module.momentum == 0 else 1.0
         trained, _ = _predict(trial)

@@ -2,9 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from copy import deepcopy
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from ..graph.replay import observed
 from ..graph.walk import functions_behind
 from ..model.names import NamedModule, walk
-from ..tensors.hooks import UncopiedHook, tensors_in
+from ..tensors.hooks import tensors_in
 from ..tensors.sandbox import RandomState, sandbox
 from ..tensors.wrapping import on_backward
 from .terms import Term, terms_of
@@ -59,7 +59,7 @@ class Trial:
         self, model: nn.Module, batch: Any, loss: LossFunction, device: torch.device, *, is_manual: bool
     ) -> None:
         self.model, self.batch, self.device, self.is_manual = model, batch, device, is_manual
-        self.modules = {entry.module: entry for entry in walk(model)[1]}
+        self.modules = walk(model)[1]
         self.start = RandomState.now(device)
         self._loss = loss
 
@@ -104,14 +104,8 @@ class Trial:
         """Compute the loss once. Call this in a sandbox."""
         seen = Pass(traces_inputs=traces_inputs)
         batch = copy_of(self.batch if batch is None else batch, seen.take_input)
-        with ExitStack() as stack:
-            for module, entry in self.modules.items():
-                if not isinstance(module, torch.jit.ScriptModule):  # It takes no hooks.
-                    enter, leave = (UncopiedHook(partial(hook, entry)) for hook in (seen.enter, seen.leave))
-                    stack.enter_context(module.register_forward_pre_hook(enter))
-                    stack.enter_context(module.register_forward_hook(leave, always_call=True))
-            with seen:
-                loss = self.loss(batch)
+        with observed(self.modules, seen):
+            loss = self.loss(batch)
         seen.finish(loss)
         return seen
 

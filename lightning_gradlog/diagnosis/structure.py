@@ -1,9 +1,11 @@
 """What feeds what in a model, as plain data from its autograd graph."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 # Operations that move values about, or convert them, and compute nothing.
 REARRANGING = frozenset(
@@ -80,10 +82,10 @@ class Structure:
         return users
 
     @cached_property
-    def loss_nodes(self) -> list[Node]:
+    def in_loss(self) -> list[int]:
         """The operations after the last layers."""
         network = self.upstream(self.nodes_of(self.uses))
-        return [node for place, node in enumerate(self.nodes) if place not in network]
+        return [place for place in range(len(self.nodes)) if place not in network]
 
     def only_scales_loss(self, place: int) -> bool:
         """Whether this divides the finished loss by a constant, as Lightning does for accumulation."""
@@ -94,11 +96,11 @@ class Structure:
 
     def upstream(self, places: Iterable[int]) -> set[int]:
         """These nodes and all that feed them."""
-        return _reachable(places, [node.sources for node in self.nodes])
+        return set(reachable(places, lambda place: self.nodes[place].sources))
 
     def downstream(self, places: Iterable[int]) -> set[int]:
         """These nodes and all that they feed."""
-        return _reachable(places, self.users)
+        return set(reachable(places, self.users.__getitem__))
 
     def nodes_of(self, names: Iterable[str]) -> list[int]:
         return [place for name in names for place in self.uses.get(name, ())]
@@ -136,12 +138,13 @@ class Structure:
         return place
 
 
-def _reachable(start: Iterable[int], edges: Sequence[Sequence[int]]) -> set[int]:
-    found = set(start)
-    waiting = list(found)
-    while waiting:
-        for place in edges[waiting.pop()]:
-            if place not in found:
-                found.add(place)
-                waiting.append(place)
-    return found
+def reachable(start: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """`start` and all that can be reached from there in a graph of any kind, nearest first."""
+    queue = list(dict.fromkeys(start))
+    known = set(queue)
+    for item in queue:
+        yield item
+        for neighbour in neighbours(item):
+            if neighbour not in known:
+                known.add(neighbour)
+                queue.append(neighbour)

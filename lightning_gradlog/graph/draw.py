@@ -10,9 +10,9 @@ from ..tensors import moments
 from ..tensors.hooks import tensors_in
 from ..tensors.measure import moments_of
 from .fold import FEWEST_NODES, fold
-from .nodes import Graph, Node, Parameter, Terminal
+from .nodes import Graph, Node, Operation, Parameter, Terminal
 from .picture import format_of, save_picture
-from .walk import functions_behind, operation_of, shape_of
+from .walk import functions_behind, operation_name, result_shape, saved_by, shape_of, sources_of
 
 
 def draw_graph(
@@ -68,14 +68,14 @@ def trace(output: object, model: nn.Module, *, saved_tensors: bool = False) -> G
             leaves[id(tensor)] = parameters.get(id(tensor)) or Terminal("input", (name,), shape_of(tensor))
         return leaves[id(tensor)]
 
-    functions = functions_behind([tensor.grad_fn for tensor in outputs.values()])
-    operations = {function: operation_of(function, with_saved=saved_tensors) for function in functions}
-    edges: list[tuple[Node, Node]] = [
-        (operations.get(source) or leaf(source.variable), operation)
-        for function, operation in operations.items()
-        for source, _ in function.next_functions
-        if source is not None
-    ]
+    operations: dict[object, Operation] = {}
+    for function in functions_behind(tensor.grad_fn for tensor in outputs.values()):
+        saved = tuple(saved_by(function)) if saved_tensors else ()
+        operations[function] = Operation(operation_name(function), result_shape(function), saved)
+    edges: list[tuple[Node, Node]] = []
+    for function, operation in operations.items():
+        for source in filter(None, sources_of(function)):
+            edges.append((operations.get(source) or leaf(source.variable), operation))
     ends = []
     for name, tensor in outputs.items():
         ends.append(Terminal("output" if tensor.requires_grad else "detached", (name,), shape_of(tensor)))

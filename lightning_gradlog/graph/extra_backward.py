@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -25,32 +24,24 @@ class ExtraBackward:
         self, losses: Sequence[Tensor], weights: Sequence[Tensor]
     ) -> Iterator[Sequence[Tensor | None]]:
         """For each loss in turn, its gradient for each weight that it reaches."""
-        wrappers = (
-            each for each in self._model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)
-        )
-        if any(wrapper.static_graph for wrapper in wrappers):
-            raise NoExtraBackward("DDP with static_graph=True counts on one backward in each step")
-        if obstacle := why_backward_only_once(functions_behind([loss.grad_fn for loss in losses])):
+        for module in self._model.modules():
+            if isinstance(module, nn.parallel.DistributedDataParallel) and module.static_graph:
+                raise NoExtraBackward("DDP with static_graph=True counts on one backward in each step")
+        obstacle = why_backward_only_once(functions_behind(loss.grad_fn for loss in losses))
+        if obstacle:
             raise NoExtraBackward(obstacle)
-        # The graph does not tell who has called `retain_grad`. The search is slow, so it ends if it finds
-        # none.
-        retaining = (
-            [t for t in gc.get_objects() if type(t) is Tensor and t.retains_grad] if self._may_retain else []
-        )
+        # The graph does not tell who has called `retain_grad`. The search is slow, so it ends if nobody has.
+        retaining = []
+        if self._may_retain:
+            retaining = [each for each in gc.get_objects() if type(each) is Tensor and each.retains_grad]
         self._may_retain = bool(retaining)
         for loss in losses:
-            with _leaving_no_trace(self._model, retaining, loss.device):
-                gradients = torch.autograd.grad(loss, weights, retain_graph=True, allow_unused=True)
+            retained = [tensor.grad for tensor in retaining]
+            try:
+                # A checkpointed forward runs again, and may draw random numbers or update running statistics.
+                with sandbox(self._model, loss.device), torch.autocast(loss.device.type, enabled=False):
+                    gradients = torch.autograd.grad(loss, weights, retain_graph=True, allow_unused=True)
+            finally:
+                for tensor, gradient in zip(retaining, retained, strict=True):
+                    tensor.grad = gradient
             yield gradients
-
-
-@contextmanager
-def _leaving_no_trace(model: nn.Module, retaining: list[Tensor], device: torch.device) -> Iterator[None]:
-    """A checkpointed forward runs again, and may draw random numbers or update running statistics."""
-    retained = [tensor.grad for tensor in retaining]
-    try:
-        with sandbox(model, device), torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for tensor, gradient in zip(retaining, retained, strict=True):
-            tensor.grad = gradient

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from ..diagnosis.evidence import Origin
-from ..diagnosis.structure import REARRANGING, RISKY, Structure
+from ..diagnosis.structure import REARRANGING, RISKY, Structure, reachable
 from ..model.inventory import Inventory
 from ..notices import listed
 from ..tensors import sharding
+from ..tensors.excerpts import is_readable
+from ..tensors.hooks import hidden_from_autograd
 from .structure import nodes_of
 from .walk import functions_behind, held_tensors
 
@@ -25,23 +27,21 @@ _DOMAINS: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {
 _BINARY = ("Add", "Sub", "Rsub", "MaskedFill", "Where", "IndexPut", "CopySlices")
 _RESULTS = ("result", "result0", "output")
 _SOFTMAXES = ("Softmax", "LogSoftmax", "SafeSoftmax")
+_MAKING_NAN = RISKY.union(_SOFTMAXES)
 
 
+@hidden_from_autograd()
 def find_forward_nan(loss: Tensor, inventory: Inventory) -> tuple[Origin, bool]:
     """Before the backward of a loss that is not finite. Also says whether finite values surely made it."""
     functions = functions_behind([loss.grad_fn])
     structure = Structure(nodes_of(functions, inventory)[0])
     finite, infinite, broken, entering = _states(functions, structure)
     place = min(broken | entering.keys(), default=len(functions) - 1)
+    known = finite | infinite
     while True:
-        node, region, bad_inputs = structure.nodes[place], {place}, []
-        waiting = list(node.sources)
-        while waiting:
-            if (source := waiting.pop()) in infinite:
-                bad_inputs.append(source)
-            elif source not in finite and source not in region:
-                region.add(source)
-                waiting += structure.nodes[source].sources
+        node = structure.nodes[place]
+        region = set(reachable([place], lambda each: set(structure.nodes[each].sources) - known))
+        bad_inputs = infinite & {source for each in region for source in structure.nodes[each].sources}
         # A mask puts -inf into a softmax on purpose. Elsewhere, follow it to where it was made.
         if not bad_inputs or node.operation in _SOFTMAXES:
             if place not in broken and len(region) > 1 and structure.only_scales_loss(place):
@@ -63,7 +63,8 @@ def _states(
         domain = _DOMAINS.get(structure.nodes[place].operation)
         for name, saved in held_tensors(function):
             values = sharding.own_part(saved.detach())
-            if not _is_readable(values):
+            is_empty = not values.numel()  # As an idle expert's are. That shows them to be finite.
+            if not (values.is_floating_point() and (is_empty or is_readable(values))):
                 continue
             maker = place if name in _RESULTS else places.get(saved.grad_fn)
             if domain and name == domain[0] and domain[1](values).any():
@@ -78,16 +79,6 @@ def _states(
     return finite - broken - infinite, infinite - broken, broken, entering
 
 
-def _is_readable(tensor: Tensor) -> bool:
-    """FSDP frees the memory behind weights that the graph has saved. Reading it would crash the process."""
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
-        return False
-    last = tensor.storage_offset() + sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return tensor.is_floating_point() and tensor.untyped_storage().nbytes() > last * tensor.element_size()
-
-
 def _origin(structure: Structure, place: int, region: set[int], argument: str | None) -> tuple[Origin, bool]:
     """`region` is the node that is known to be bad, and those before it of which nothing is known."""
     operations = [structure.nodes[each].operation for each in sorted(region)]
@@ -99,11 +90,10 @@ def _origin(structure: Structure, place: int, region: set[int], argument: str | 
             f"where {operation}, at or after {layer!r}, was given NaN or inf in a tensor that needs no "
             f"gradient (its argument {argument!r})"
         )
-        return Origin(
-            "forward", layer, detail, "Look at the data, buffers and frozen layers that feed it."
-        ), False
+        advice = "Look at the data, buffers and frozen layers that feed it."
+        return Origin("forward", layer, detail, advice), False
     computing = [name for name in operations if name not in REARRANGING]
-    suspects = list(dict.fromkeys(name for name in computing if name in RISKY or name in _SOFTMAXES))
+    suspects = structure.operations_among(sorted(region), _MAKING_NAN)
     layers = {structure.nodes[each].parameters[0] for each in region if structure.nodes[each].parameters}
     is_sure = (operation in _DOMAINS and len(suspects) == 1 and len(layers) <= 1) or len(computing) == 1
     if is_sure:
@@ -120,9 +110,7 @@ def _origin(structure: Structure, place: int, region: set[int], argument: str | 
 def _suspect_layers(structure: Structure, region: set[int]) -> list[str]:
     """The region can span several branches. These are the layers before its likeliest operations."""
     nodes = {place: structure.nodes[place] for place in sorted(region, reverse=True)}
-    risky = [
-        place for place, node in nodes.items() if node.operation in RISKY or node.operation in _SOFTMAXES
-    ]
+    risky = [place for place, node in nodes.items() if node.operation in _MAKING_NAN]
     taking_constants = [
         place
         for place, node in nodes.items()

@@ -1,6 +1,6 @@
 """An autograd graph as plain data, which the walk fills in and the picture shows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 # None where torch does not tell.
 Shape = tuple[int, ...] | None
@@ -35,7 +35,7 @@ class Operation:
 
     name: str
     shape: Shape
-    saved: tuple[Saved, ...] = ()
+    saved: tuple[Saved, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +69,6 @@ class Graph:
     """
 
     parameters: list[Parameter]
-    nodes: list[Node] = field(default_factory=list)
-    edges: list[tuple[Node, Node]] = field(default_factory=list)
+    nodes: list[Node]
+    edges: list[tuple[Node, Node]]
     folded_from: int = 0

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Container, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..diagnosis.structure import REARRANGING
+from ..diagnosis.structure import REARRANGING, reachable
 from ..tensors.excerpts import is_readable
-from .walk import held_tensors, operation_name, operation_of, setting
+from .walk import held_tensors, operation_name, result_shape, setting, sources_of, walk_back
 
 _PRODUCTS = frozenset(["Addmm", "Mm"])
 _LAYERS = _PRODUCTS | {"Bmm", "CompiledFunction", "Convolution", "Embedding", "NativeLayerNorm"}
@@ -59,24 +60,16 @@ def range_of(function: Any) -> tuple[float, float]:
     return _RANGES.get(operation_name(function), (-math.inf, math.inf))
 
 
-def sources_of(function: Any) -> list[Any]:
-    """For each argument, the function that has made it, or None if it needs no gradient."""
-    return [source for source, _ in function.next_functions]
-
-
 def operands_of(function: Any) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in held_tensors(function) if is_readable(tensor)}
 
 
 def loss_functions(root: Any) -> list[Any]:
     """The operations after the last layers, nearest to the loss first."""
-    found = [root]
-    for function in found:
-        for source in sources_of(function):
-            is_new = source is not None and source not in found and len(found) < _MOST_LOSS_FUNCTIONS
-            if is_new and operation_name(source) not in _LAYERS:
-                found.append(source)
-    return found
+    functions = walk_back(
+        [root], lambda function: function is root or operation_name(function) not in _LAYERS
+    )
+    return list(islice(functions, _MOST_LOSS_FUNCTIONS))
 
 
 def factors(functions: Sequence[Any]) -> Iterator[tuple[int, ...]]:
@@ -152,9 +145,8 @@ def _clipped_log(function: Any) -> Comparison | None:
     if operation_name(function) != "Clamp":
         return None
     low, high = setting(function, "min"), setting(function, "max")
-    if not (
-        isinstance(low, float) and isinstance(high, float | int) and 0 < low <= 1e-3 and 0.999 <= high <= 1
-    ):
+    has_both_bounds = isinstance(low, float) and isinstance(high, float | int)
+    if not (has_both_bounds and 0 < low <= 1e-3 and 0.999 <= high <= 1):
         return None
     maker = _maker(sources_of(function)[0], REARRANGING)
     return Comparison("clipped_log", function, maker, False, operands_of(function).get("self"))
@@ -168,20 +160,19 @@ def _maker(function: Any, passing: Container[str]) -> Any:
 
 def tokens_behind(function: Any, positions: int) -> list[Tensor]:
     """The indices of the embeddings from which each of a loss's predictions is made at its own position."""
-    found: list[Tensor] = []
-    seen, waiting = set(), sources_of(function)[:1]
-    while waiting:
-        function = waiting.pop()
-        if function is None or function in seen:
-            continue
-        seen.add(function)
+
+    def sources_at_the_same_position(function: Any) -> list[Any]:
         name = operation_name(function)
-        if name == "Embedding":
-            found += operands_of(function).values()
-        elif name in _KEEPING_POSITIONS and not is_shift(function):
-            shape = operation_of(function).shape or (0,)
-            if name not in _PRODUCTS or positions <= shape[0] <= 2 * positions:
-                waiting += [source for source, result in function.next_functions if result == 0]
+        if name not in _KEEPING_POSITIONS or is_shift(function):
+            return []
+        if name in _PRODUCTS and not positions <= (result_shape(function) or (0,))[0] <= 2 * positions:
+            return []
+        return [source for source, result in function.next_functions if source and result == 0]
+
+    found: list[Tensor] = []
+    for source in reachable(filter(None, sources_of(function)[:1]), sources_at_the_same_position):
+        if operation_name(source) == "Embedding":
+            found += operands_of(source).values()
     return found
 
 

@@ -2,8 +2,8 @@
 
 import os
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -14,24 +14,38 @@ from torch.overrides import TorchFunctionMode
 from ..diagnosis.evidence import Origin
 from ..diagnosis.structure import Structure
 from ..model.inventory import Inventory
-from ..tensors.hooks import EagerMode, tensors_in
+from ..model.names import NamedModule
+from ..tensors.hooks import EagerMode, UncopiedHook, tensors_in
 from .structure import nodes_of
 from .walk import functions_behind, operation_name
 
 _NOT_THE_USERS = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
+# What is allocated, or filled on request, holds NaN by no fault.
+_FILLING = ("empty", "full", "fill", "tensor")
+
+
+@contextmanager
+def observed(modules: Iterable[NamedModule], observer: Any) -> Iterator[None]:
+    """The observer is a `TorchFunctionMode`, and is also told to `enter` and `leave` each module."""
+    with ExitStack() as stack:
+        for entry in modules:
+            if not isinstance(entry.module, torch.jit.ScriptModule):  # It takes no hooks.
+                enter = UncopiedHook(partial(observer.enter, entry))
+                leave = UncopiedHook(partial(observer.leave, entry))
+                stack.enter_context(entry.module.register_forward_pre_hook(enter))
+                stack.enter_context(entry.module.register_forward_hook(leave, always_call=True))
+        with observer:
+            yield
 
 
 def replay(compute_loss: Callable[[], Tensor], inventory: Inventory) -> Origin | None:
     """None if the NaN does not come again. Call this in a sandbox."""
     tracer = _Tracer()
+    # The user's step may well raise an error when it meets the NaN.
     with ExitStack() as stack, torch.enable_grad(), suppress(Exception):
         EagerMode.hold()
         stack.callback(EagerMode.release)
-        for entry in inventory.modules:
-            with suppress(RuntimeError):  # Scripted modules take no hooks.
-                stack.enter_context(entry.module.register_forward_pre_hook(partial(tracer.enter, entry.name)))
-                stack.enter_context(entry.module.register_forward_hook(tracer.leave, always_call=True))
-        with tracer:
+        with observed(inventory.modules, tracer):
             loss = compute_loss()
         if loss.isfinite().all():
             backward = _backward_origin(loss, inventory, tracer)
@@ -54,8 +68,8 @@ class _Tracer(TorchFunctionMode):
         self._running = [""]
         self._finished = ""
 
-    def enter(self, name: str, *_: Any) -> None:
-        self._running.append(name)
+    def enter(self, entry: NamedModule, *_: Any) -> None:
+        self._running.append(entry.name)
         self._finished = ""
 
     def leave(self, *_: Any) -> None:
@@ -68,12 +82,7 @@ class _Tracer(TorchFunctionMode):
         for _, tensor in tensors_in(result):
             if tensor.grad_fn is not None and tensor.grad_fn not in self.places:
                 self.places[tensor.grad_fn] = self._place()
-        # What is allocated, or filled on request, holds NaN by no fault.
-        if (
-            was_clean
-            and not any(word in name for word in ("empty", "full", "fill", "tensor"))
-            and _has_nan(result)
-        ):
+        if was_clean and not any(word in name for word in _FILLING) and _has_nan(result):
             module, where = self._place()
             self.origin = Origin("forward", module, f"in {name}(), {where}")
         return result
@@ -107,5 +116,9 @@ def _backward_origin(loss: Tensor, inventory: Inventory, tracer: _Tracer) -> Ori
 
 def _has_nan(value: object, *, either_sign: bool = False) -> bool:
     """Or inf. In a forward pass -inf does not count, since masks hold it by design."""
-    tensors = (t for _, t in tensors_in(value) if t.is_floating_point() and t.layout is torch.strided)
-    return any(not (t.isfinite() if either_sign else t < torch.inf).all() for t in tensors if not t.is_nested)
+    for _, tensor in tensors_in(value):
+        if tensor.is_floating_point() and tensor.layout is torch.strided and not tensor.is_nested:
+            is_sound = tensor.isfinite() if either_sign else tensor < torch.inf
+            if not is_sound.all():
+                return True
+    return False

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..diagnosis.structure import REARRANGING, Node, Stray, Structure
 from ..model.inventory import Inventory
-from .walk import functions_behind, operation_of
+from .walk import functions_behind, operation_name, result_shape, sources_of
 
 # What a penalty on the weights starts with. That is no use of a weight in the network.
 _PENALTIES = frozenset(["Abs", "LinalgVectorNorm", "Mul", "Norm", "Pow", "Sub", "Sum"])
@@ -16,7 +16,7 @@ _DEEPEST_CONTAINER = 3
 
 def structure_of(roots: Sequence[Any], inventory: Inventory) -> Structure:
     """`roots` are the `grad_fn`s of losses. It makes no difference whether their backward has run."""
-    functions = functions_behind(list(roots))
+    functions = functions_behind(roots)
     nodes, unknown = nodes_of(functions, inventory)
     operations = {node.operation for node in nodes}
     # FSDP puts tensors of its own into the graph, in place of the parameters.
@@ -35,31 +35,37 @@ def nodes_of(functions: Sequence[Any], inventory: Inventory) -> tuple[list[Node]
     places = {function: place for place, function in enumerate(functions)}
     unknown: dict[int, nn.Parameter] = {}
     rearranged: dict[Any, list[int]] = {}  # As `weight.t()` is, these functions are parameters still.
-    drafts = []
+    arguments = []
+    in_network: set[int] = set()
     for function in functions:
-        operation, sources, indices = operation_of(function), [], []
-        for source, _ in function.next_functions:
+        sources, indices = [], []
+        for source in sources_of(function):
+            leaf = getattr(source, "variable", None)
             if source in rearranged:
                 indices += rearranged[source]
             elif source in places:
                 sources.append(places[source])
-            elif isinstance(leaf := getattr(source, "variable", None), nn.Parameter):
-                if (index := inventory.index_of(leaf)) is None:
+            elif isinstance(leaf, nn.Parameter):
+                index = inventory.index_of(leaf)
+                if index is None:
                     unknown[id(leaf)] = leaf
                 else:
                     indices.append(index)
-        if indices and not sources and operation.name in REARRANGING:
+        operation = operation_name(function)
+        if indices and not sources and operation in REARRANGING:
             rearranged[function], indices = indices, []
-        drafts.append((operation, sources, indices))
-    in_network = {i for op, sources, own in drafts if sources or op.name not in _PENALTIES for i in own}
+        may_be_penalty = not sources and operation in _PENALTIES
+        if not may_be_penalty:
+            in_network.update(indices)
+        arguments.append((function, operation, sources, indices, may_be_penalty))
     nodes = []
-    for operation, sources, indices in drafts:
-        if not sources and operation.name in _PENALTIES:
+    for function, operation, sources, indices, may_be_penalty in arguments:
+        if may_be_penalty:
             indices = [index for index in indices if index not in in_network]
-        # A compiled function takes its parameters in the order in which it first uses them.
-        ordered = dict.fromkeys(indices if operation.name == "CompiledFunction" else sorted(indices))
-        names = tuple(inventory.names[index] for index in ordered)
-        nodes.append(Node(operation.name, tuple(sources), names, operation.shape))
+        if operation != "CompiledFunction":  # That takes its parameters in the order of their first use.
+            indices.sort()
+        names = tuple(inventory.names[index] for index in dict.fromkeys(indices))
+        nodes.append(Node(operation, tuple(sources), names, result_shape(function)))
     return nodes, list(unknown.values())
 
 

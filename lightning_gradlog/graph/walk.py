@@ -5,8 +5,8 @@ its result (`_input_metadata`) or for what it saved without unpacking it (`_raw_
 """
 
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from functools import cache
 from math import prod
 from typing import Any
@@ -14,32 +14,35 @@ from typing import Any
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from .nodes import Operation, Saved, Shape
+from ..diagnosis.structure import reachable
+from .nodes import Saved, Shape
 
 _RAW_SAVED = "_raw_saved_"
 
 
-def functions_behind(roots: list[Any]) -> list[Any]:
-    """The backward function of every operation, in the order of the forward pass."""
-    found: dict[Any, None] = {}
-    waiting = list(roots)
-    while waiting:
-        function = waiting.pop()
-        if function is not None and function not in found and operation_name(function) != "AccumulateGrad":
-            found[function] = None
-            waiting += [source for source, _ in function.next_functions]
-    return sorted(found, key=lambda function: function._sequence_nr())
+def sources_of(function: Any) -> list[Any]:
+    """For each argument, the function that has made it, or None if it needs no gradient."""
+    return [source for source, _ in function.next_functions]
+
+
+def walk_back(roots: Iterable[Any], passes: Callable[[Any], bool] = lambda _: True) -> Iterator[Any]:
+    """The backward functions of operations, nearest to the roots first, as far as each `passes`."""
+
+    def counts(function: Any) -> bool:
+        return function is not None and operation_name(function) != "AccumulateGrad" and passes(function)
+
+    return reachable(filter(counts, roots), lambda function: filter(counts, sources_of(function)))
+
+
+def functions_behind(roots: Iterable[Any]) -> list[Any]:
+    """All of them, in the order of the forward pass."""
+    return sorted(walk_back(roots), key=lambda function: function._sequence_nr())
 
 
 def scalar_functions(losses: Iterable[Tensor]) -> set[Any]:
     """The operations on single numbers that lead to these losses, back to where tensors were reduced."""
-    found, waiting = set(), [loss.grad_fn for loss in losses]
-    while waiting:
-        function: Any = waiting.pop()
-        if function is not None and function not in found and prod(operation_of(function).shape or ()) == 1:
-            found.add(function)
-            waiting += [source for source, _ in function.next_functions]
-    return {function for function in found if operation_name(function) != "AccumulateGrad"}
+    roots = [loss.grad_fn for loss in losses]
+    return set(walk_back(roots, lambda function: prod(result_shape(function) or ()) == 1))
 
 
 def operation_name(function: Any) -> str:
@@ -51,39 +54,33 @@ def _plain_name(name: str) -> str:
     return re.sub(r"^torch::autograd::|Backward\d*$", "", name)
 
 
-def operation_of(function: Any, *, with_saved: bool = False) -> Operation:
+def result_shape(function: Any) -> Shape:
     try:
         (result,) = function._input_metadata
-        shape = tuple(result.shape)
+        return tuple(result.shape)
     except (ValueError, RuntimeError, AttributeError):  # It has several results, or torch does not tell.
-        shape = None
-    return Operation(operation_name(function), shape, tuple(_saved_by(function)) if with_saved else ())
+        return None
 
 
-def _saved_by(function: Any) -> Iterator[Saved]:
+def saved_by(function: Any) -> Iterator[Saved]:
     """What a function keeps. Unpacking a tensor that a hook packed would rerun a checkpoint, so never do."""
-    for name in (key.removeprefix(_RAW_SAVED) for key in dir(function) if key.startswith(_RAW_SAVED)):
-        try:
-            raw = getattr(function, _RAW_SAVED + name)
-        except RuntimeError:
-            yield Saved(name, "freed")
-            continue
-        is_list = isinstance(raw, tuple)
-        for index, slot in enumerate(raw if is_list else [raw]):
-            label = f"{name}[{index}]" if is_list else name
-            if not hasattr(slot, "unpack_hook"):  # Older torch does not tell whether there is a hook.
-                yield Saved(label, "unknown")
-            elif slot.unpack_hook is not None:
-                yield Saved(label, "packed")
-            elif slot.data is not None:
-                yield Saved(label, "held", shape_of(slot.data))
-            elif not is_list and _was_freed(function, name):
-                yield Saved(label, "freed")
+    for name, index, slot in _slots(function):
+        label = name if index is None else f"{name}[{index}]"
+        if slot is None:
+            yield Saved(label, "freed")
+        elif not hasattr(slot, "unpack_hook"):  # Older torch does not tell whether there is a hook.
+            yield Saved(label, "unknown")
+        elif slot.unpack_hook is not None:
+            yield Saved(label, "packed")
+        elif slot.data is not None:
+            yield Saved(label, "held", shape_of(slot.data))
+        elif index is None and _was_freed(function, name):
+            yield Saved(label, "freed")
 
 
 def held_tensors(function: Any) -> Iterator[tuple[str, Tensor]]:
     """What a function keeps in plain memory, by name. This unpacks nothing."""
-    for name, slot in _slots(function):
+    for name, _, slot in _slots(function):
         if getattr(slot, "unpack_hook", True) is None and slot.data is not None:
             yield name, slot.data
 
@@ -115,20 +112,25 @@ def why_backward_only_once(functions: list[Any]) -> str | None:
             return "the model has reentrant checkpointing. Use use_reentrant=False"
         if name == "CompiledFunction":
             return "a compiled backward may overwrite what it has saved"
-        if isinstance(function, BackwardCFunction) and any(_slots(function)):
+        slots = [slot for _, _, slot in _slots(function) if slot is not None]
+        if isinstance(function, BackwardCFunction) and slots:
             return f"the custom autograd function {name} may overwrite what it has saved"
-        if not all(_unpacks_again(getattr(slot, "unpack_hook", None)) for _, slot in _slots(function)):
+        if not all(_unpacks_again(getattr(slot, "unpack_hook", None)) for slot in slots):
             return "selective checkpointing or a hook on saved tensors may give them out only once"
     return None
 
 
-def _slots(function: Any) -> Iterator[tuple[str, Any]]:
+def _slots(function: Any) -> Iterator[tuple[str, int | None, Any]]:
+    """Where a function keeps each tensor, with its name, and its index if it is one of a list."""
     for key in dir(function):
-        with suppress(RuntimeError):  # A backward has freed it.
-            raw = getattr(function, key) if key.startswith(_RAW_SAVED) else ()
-            yield from (
-                (key.removeprefix(_RAW_SAVED), slot) for slot in (raw if isinstance(raw, tuple) else [raw])
-            )
+        if not key.startswith(_RAW_SAVED):
+            continue
+        try:
+            raw = getattr(function, key)
+        except RuntimeError:  # A backward has freed it.
+            raw = None
+        for index, slot in enumerate(raw) if isinstance(raw, tuple) else [(None, raw)]:
+            yield key.removeprefix(_RAW_SAVED), index, slot
 
 
 def _unpacks_again(hook: Any) -> bool:

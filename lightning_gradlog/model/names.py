@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from ..diagnosis.structure import reachable
 from ..tensors.sharding import deepspeed_class
 
 ROOT = "(model)"
@@ -35,13 +36,7 @@ class Named:
         return self.aliases[0] or ROOT
 
     def ancestors(self) -> set["NamedModule"]:
-        found: set[NamedModule] = set()
-        waiting = list(self.holders)
-        while waiting:
-            if (module := waiting.pop()) not in found:
-                found.add(module)
-                waiting += module.holders
-        return found
+        return set(reachable(self.holders, lambda module: module.holders))
 
 
 @dataclass(eq=False, kw_only=True)

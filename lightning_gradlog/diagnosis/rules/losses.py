@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import field
+from functools import lru_cache
 from statistics import fmean, median, stdev
 
 from ..evidence import EmptyStep, Event, Observation
@@ -164,23 +165,25 @@ class LossFlat(Rule):
 
 def _is_a_classifiers(graph: Structure) -> bool:
     """Without a reduction, these losses are also a way to get the log-probabilities of actions."""
-    return any(node.operation in _CLASSIFYING and node.shape == () for node in graph.loss_nodes)
+    nodes = [graph.nodes[place] for place in graph.in_loss]
+    return any(node.operation in _CLASSIFYING and node.shape == () for node in nodes)
 
 
 def _is_a_policys(losses: LossHistory, graph: Structure) -> bool:
-    """Such a loss says nothing by its direction. It picks out the actions taken, or clips a ratio of odds."""
-    errors = [
-        place for place, node in enumerate(graph.nodes) if node.operation in _CLASSIFYING and not node.shape
-    ]
-    # A classifier may pick out the examples that have a label.
-    before_an_error = {id(graph.nodes[place]) for place in graph.upstream(errors)}
-    for node in graph.loss_nodes:
-        if id(node) in before_an_error:
-            continue
+    """Such a loss says nothing by its direction."""
+    return losses.hovers_at_zero or _picks_actions(graph)
+
+
+@lru_cache(maxsize=4)  # Each window asks, and the graph is new only at checked steps.
+def _picks_actions(graph: Structure) -> bool:
+    """Or clips a ratio of odds. A classifier may pick out the examples that have a label."""
+    errors = [n for n, node in enumerate(graph.nodes) if node.operation in _CLASSIFYING and not node.shape]
+    for place in set(graph.in_loss) - graph.upstream(errors):
+        node = graph.nodes[place]
         source = graph.nodes[graph.computed_by(node.sources[0])] if node.sources else node
         takes_one_per_row = len(source.shape or ()) == 2 and len(node.shape or ()) == 1
         picks_by_index = node.operation == "Index" and takes_one_per_row
         clips_a_ratio = node.operation == "Clamp" and source.operation == "Exp"
         if node.operation == "Gather" or picks_by_index or clips_a_ratio:
             return True
-    return losses.hovers_at_zero
+    return False

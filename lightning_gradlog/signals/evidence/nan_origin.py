@@ -3,8 +3,9 @@
 import math
 import re
 import traceback
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,10 +20,13 @@ from ...notices import NonFiniteError, listed
 from ...step.signal import Signal
 from ...step.step import Step
 from ...tensors import devices, sharding
-from ...tensors.hooks import hidden_from_autograd, tensors_in
-from ...tensors.measure import measure_norms, moments_of
+from ...tensors.hooks import tensors_in
+from ...tensors.measure import measure, measure_norms
+from ...tensors.measurement import Measurement
 from ...tensors.moments import NONFINITE
 from ...tensors.sandbox import RandomState, sandbox
+
+T = TypeVar("T")
 
 _SMALLEST_FLOAT16 = 6e-8
 
@@ -69,24 +73,17 @@ class NanOrigin(Signal):
         """When a late step is judged, its batch and its weights are gone. So the batch is measured now."""
         if not step.is_late:
             return
-        try:
-            norms = measure_norms(list((batch := self._batch()).values()))
-        except Exception:  # A batch may hold anything, and must not end the log.
-            batch, norms = {}, measure_norms([])
-        paths = list(batch)
+        measured = _if_possible(self._measure_batch, measure_norms)
+        paths, norms = measured or ([], measure_norms([]))
 
         def finish() -> None:
-            spoiled = [
-                path for path, size in zip(paths, norms.squares(), strict=True) if not math.isfinite(size)
-            ]
+            spoiled = list(compress(paths, ~np.isfinite(norms.squares())))
             if not (step.totals.has_nonfinite or step.totals.skipped):
                 self._masks = self._masks.union(spoiled)
-            elif places := [f"some in batch{path}" for path in spoiled if path not in self._masks]:
-                step.evidence.origin = Origin("batch", detail=", ".join(places[:3]))
-            else:
-                step.evidence.origin = Origin(
-                    "late", advice=_about_eps(step.inventory, step.trainable_indices)
-                )
+                return
+            origin = _batch_origin([f"some in batch{path}" for path in spoiled if path not in self._masks])
+            advice = _about_eps(step.inventory, step.trainable_indices)
+            step.evidence.origin = origin or Origin("late", advice=advice)
 
         step.when_ready(finish, norms)
 
@@ -95,22 +92,21 @@ class NanOrigin(Signal):
 
     def explain(self, error: BaseException) -> Origin | None:
         """For an exception within the forward, whose frames still hold the tensors and their graph."""
-        values = (frame.f_locals.values() for frame, _ in traceback.walk_tb(error.__traceback__))
-        tensors = (t for own in values for t in own if isinstance(t, Tensor) and t.grad_fn is not None)
-        if (spoiled := next((tensor for tensor in tensors if tensor.isnan().any()), None)) is not None:
-            self._forward = self._in_forward(spoiled)
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            for value in frame.f_locals.values():
+                if isinstance(value, Tensor) and value.grad_fn is not None and value.isnan().any():
+                    self._forward = self._in_forward(value)
+                    return self._search(None)
         return self._search(None)
 
     def _search(self, nan_output: str | None) -> Origin | None:
         """For a sharded model, this is a collective."""
-        origin = self._in_weights() or self._forward or self._in_batch()
+        origin = self._in_weights() or self._forward or _if_possible(self._in_batch)
         if nan_output and not (origin and origin.detail):
-            origin = Origin(
-                "forward", nan_output, f"where the output of {nan_output!r} is the first to hold it"
-            )
+            detail = f"where the output of {nan_output!r} is the first to hold it"
+            origin = Origin("forward", nan_output, detail)
         if self._may_replay and (origin is None or origin.phase != "weights"):
-            with suppress(Exception):
-                return self._replay() or origin
+            return _if_possible(self._replay) or origin
         return origin
 
     @property
@@ -118,27 +114,26 @@ class NanOrigin(Signal):
         return self.options.on_nonfinite != "warn" and self.loop.replay is not None
 
     def _in_forward(self, result: Tensor) -> Origin:
-        origin, is_sure = Origin("forward"), False
-        with suppress(Exception), hidden_from_autograd():  # What cannot be traced must not end the log.
-            origin, is_sure = find_forward_nan(result, self.selection.inventory)
-        return origin if is_sure else self._in_batch() or origin
+        traced = _if_possible(find_forward_nan, result, self.selection.inventory)
+        origin, is_sure = traced or (Origin("forward"), False)
+        return origin if is_sure else _if_possible(self._in_batch) or origin
 
-    def _batch(self) -> dict[str, Tensor]:
-        return {
-            path: sharding.own_part(t) for path, t in tensors_in(self.loop.batch()) if t.is_floating_point()
-        }
+    def _measure_batch(self, how: Callable[[list[Tensor]], Measurement]) -> tuple[list[str], Measurement]:
+        floats = {path: each for path, each in tensors_in(self.loop.batch()) if each.is_floating_point()}
+        return list(floats), how([sharding.own_part(each) for each in floats.values()])
 
     def _in_batch(self) -> Origin | None:
-        counts = moments_of(list((batch := self._batch()).values()))[:, NONFINITE].tolist()
-        places = [f"{n:,.0f} in batch{path}" for path, n in zip(batch, counts, strict=True) if n]
-        return Origin("batch", detail=", ".join(places[:3])) if places else None
+        paths, measurement = self._measure_batch(measure)
+        counts = zip(paths, measurement.table[:, NONFINITE].tolist(), strict=True)
+        return _batch_origin([f"{count:,.0f} in batch{path}" for path, count in counts if count])
 
     def _in_weights(self) -> Origin | None:
         inventory = self.selection.inventory
         # A frozen parameter may be a mask, which holds -inf by design.
         indices = [index for index, tensor in enumerate(inventory.tensors) if tensor.requires_grad]
         table = inventory.moments_of(indices, inventory.weights(indices), self.loop.ranks)
-        if not (bad := [indices[row] for row in np.flatnonzero(table[:, NONFINITE]).tolist()]):
+        bad = list(compress(indices, table[:, NONFINITE]))
+        if not bad:
             return None
         names, advice = [inventory.names[index] for index in bad], _about_eps(inventory, bad[:1])
         return Origin("weights", names[0], f"in {listed(as_modules(names, inventory.names))}", advice)
@@ -148,6 +143,18 @@ class NanOrigin(Signal):
             return None
         with sandbox(self.loop.model, self.loop.device(), self._random_state, weights=True):
             return replay(self.loop.replay, self.selection.inventory)
+
+
+def _if_possible(search: Callable[..., T], *arguments: Any) -> T | None:
+    """This signal has a collective, and so cannot be given up. A search that fails just finds nothing."""
+    try:
+        return search(*arguments)
+    except Exception:  # A batch or a graph may hold tensors of any kind.
+        return None
+
+
+def _batch_origin(places: list[str]) -> Origin | None:
+    return Origin("batch", detail=", ".join(places[:3])) if places else None
 
 
 def _about_eps(inventory: Inventory, indices: Sequence[int]) -> str:

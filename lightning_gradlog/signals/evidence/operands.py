@@ -11,7 +11,7 @@ from torch import Tensor
 from ...diagnosis.summaries import LayerInput, Softmax, Term, Values
 from ...graph import operands
 from ...graph.operands import Comparison
-from ...graph.walk import functions_behind, operation_name, operation_of, setting
+from ...graph.walk import functions_behind, operation_name, result_shape, setting
 from ...schema import Floats
 from ...step.signal import Signal
 from ...step.step import Step
@@ -54,7 +54,7 @@ class Operands(Signal):
         earlier = self._looks_of(window)
         if window.backwards >= _MOST_BACKWARDS:
             return
-        functions = operands.loss_functions(loss.grad_fn) if loss.grad_fn else []
+        functions = operands.loss_functions(loss.grad_fn)
         look = _Look(list(filter(None, map(_softmax, functions))), list(operands.factors(functions)))
         for comparison in islice(operands.comparisons(functions), _MOST_TERMS):
             if comparison.loss == "nll_loss":
@@ -219,5 +219,5 @@ def _layer_input(look: _Look, name: str, given: Tensor, squash: Any) -> Callable
 
 
 def _softmax(function: Any) -> Softmax | None:
-    shape = operation_of(function).shape if operation_name(function) in ("Softmax", "LogSoftmax") else None
+    shape = result_shape(function) if operation_name(function) in ("Softmax", "LogSoftmax") else None
     return Softmax(shape, setting(function, "dim") % len(shape)) if shape else None
