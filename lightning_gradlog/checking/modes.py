@@ -57,9 +57,7 @@ def eval_gap(trial: Trial) -> Fault | None:
     """
     with trial.sandbox():
         norms = updating_norms(trial.model)
-        stale = [
-            entry.name for entry in trial.modules if entry.module in norms and entry.module.momentum == 0
-        ]
+        unchanging = [module for module in norms if module.momentum == 0]
         for module in norms:
             module.momentum = 0.0 if module.momentum == 0 else 1.0
         trained, _ = _predict(trial)
@@ -75,6 +73,7 @@ def eval_gap(trial: Trial) -> Fault | None:
     if gap <= max(_SMALLEST_GAP, _TIMES_THE_NOISE * _distance(trained, again)):
         return None
     far = f"The predictions in eval mode differ from those in train mode by {gap:.2g} times their own spread."
+    stale = [entry.name for entry in trial.modules if entry.module in unchanging]
     if not stale:
         return Fault(
             f"{far} Unless that is meant, look for code that tests self.training, or one BatchNorm that is "

@@ -184,10 +184,9 @@ class Batches(NamedTuple):
     number: int = 1
 
     def __str__(self) -> str:
-        last = self.first + self.number - 1
-        return f"epoch {self.epoch}, " + (
-            f"batches {self.first} to {last}" if self.number > 1 else f"batch {last}"
-        )
+        if self.number == 1:
+            return f"epoch {self.epoch}, batch {self.first}"
+        return f"epoch {self.epoch}, batches {self.first} to {self.first + self.number - 1}"
 
 
 def step_in_words(step: int, batches: Batches | None) -> str:
@@ -280,7 +279,6 @@ class Observation:
     layers: Layers
     trainable: Mask
     has_grad: Mask
-    nonfinite: Mask
     rms: Floats
     squares: Floats
     loss: float | None = None
@@ -291,10 +289,15 @@ class Observation:
     def __post_init__(self) -> None:
         # Gradients that the optimizer uses. Nothing clears the others, so their size means nothing.
         self.applied: Mask = self.has_grad & self.layers.in_optimizer
-        is_whole = all_of(self.applied)
-        self.applied_rms: Floats = self.rms if is_whole else np.where(self.applied, self.rms, 0)
-        self.total_norm = math.sqrt(sum((self.squares if is_whole else self.squares[self.applied]).tolist()))
-        self.has_nonfinite = any_of(self.nonfinite) and any_of(self.nonfinite & self.has_grad)
+        self.applied_rms: Floats = self.rms if all_of(self.applied) else np.where(self.applied, self.rms, 0)
+        self.total_norm = math.sqrt(sum(self.squares[self.applied].tolist()))
+        squares = self.squares[self.has_grad].tolist()
+        self.selected_norm = math.sqrt(sum(squares)) if squares else None  # Of all gradients, applied or not.
+        self.has_nonfinite = not math.isfinite(self.selected_norm or 0)
+
+    @property
+    def nonfinite(self) -> Mask:
+        return self.has_grad & ~np.isfinite(self.squares)
 
     @property
     def when(self) -> str:
@@ -304,11 +307,6 @@ class Observation:
     def structure(self) -> Structure:
         """The graph if it shows these layers, and else model order in its place."""
         graph = self.evidence.graph
-        return (
-            graph if graph and not graph.uses.keys().isdisjoint(self.layers.names) else self.layers.as_chain
-        )
-
-    @property
-    def selected_norm(self) -> float | None:
-        """Of all gradients, applied or not."""
-        return math.sqrt(sum(squares)) if (squares := self.squares[self.has_grad].tolist()) else None
+        if graph and not graph.uses.keys().isdisjoint(self.layers.names):
+            return graph
+        return self.layers.as_chain

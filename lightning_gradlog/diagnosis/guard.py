@@ -3,8 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from .saving import NOT_SAVED, as_builtins
 
 # A spike is a total norm of so many times the high level of the steps before. Spikes stay out of that window,
 # so that one does not hide the next.
@@ -77,6 +79,7 @@ class _Recent:
     """What the guard remembers of one optimizer's steps.
 
     `last` is the latest norm that was applied, spike or not. The skipped steps are those since then.
+    `level` is the alarm of the next step, if that is an ordinary one.
     """
 
     last: float = 0.0
@@ -89,6 +92,7 @@ class _Recent:
     skipped_spikes: int = 0
     skipped_nonfinite: int = 0
     has_had_nonfinite: bool = False
+    level: Alarm = field(default=Alarm(), metadata=NOT_SAVED)
 
 
 class Guard:
@@ -115,6 +119,7 @@ class Guard:
         self._recent: defaultdict[int, _Recent] = defaultdict(_Recent)
         for optimizer, recent in state["recent"]:
             self._recent[optimizer] = _Recent(**recent)
+            self._recent[optimizer].level = self._level(self._recent[optimizer])
         # A checkpoint made by an exception can know of a step that the optimizer never took.
         self._nonfinite_at: int | None = state["nonfinite_at"]
         if self._nonfinite_at is not None and self._nonfinite_at >= step:
@@ -124,7 +129,7 @@ class Guard:
         """The alarm that these gradients would raise. Another backward may yet change them."""
         recent = self._recent[optimizer]
         is_first = self._nonfinite_at is None  # After a NaN, every step would be remarkable.
-        level = self._level(recent, totals)
+        level = Alarm() if _has_thawed(recent, totals) else recent.level
         if totals.skipped and totals.scale is not None:
             overflows = recent.overflows + 1
             most = _MOST_OVERFLOWS if totals.scale > 1 else _MOST_OVERFLOWS_WITHOUT_SCALING
@@ -166,19 +171,19 @@ class Guard:
             recent.norms = [*recent.norms[1 - _WINDOW :], totals.norm]
         if alarm.is_skipped:
             recent.skipped_spikes += 1
-            return alarm
-        recent.last = totals.norm
-        recent.skipped_spikes = recent.skipped_nonfinite = 0
-        recent.tensors = max(recent.tensors, totals.tensors)
+        else:
+            recent.last = totals.norm
+            recent.skipped_spikes = recent.skipped_nonfinite = 0
+            recent.tensors = max(recent.tensors, totals.tensors)
+        recent.level = self._level(recent)
         return alarm
 
     def state(self) -> dict[str, Any]:
-        recent = [[optimizer, asdict(each)] for optimizer, each in self._recent.items()]
+        recent = [[optimizer, as_builtins(each)] for optimizer, each in self._recent.items()]
         return {"recent": recent, "nonfinite_at": self._nonfinite_at}
 
-    def _level(self, recent: _Recent, totals: Totals) -> Alarm:
-        """The alarm of an ordinary step."""
-        if not self._sees_every_step or len(recent.norms) < _FEWEST_STEPS or _has_thawed(recent, totals):
+    def _level(self, recent: _Recent) -> Alarm:
+        if not self._sees_every_step or len(recent.norms) < _FEWEST_STEPS:
             return Alarm()
         norms = sorted(recent.norms)
         usual = norms[len(norms) // 2]

@@ -66,9 +66,7 @@ def operands_of(function: Any) -> dict[str, Tensor]:
 
 def loss_functions(root: Any) -> list[Any]:
     """The operations after the last layers, nearest to the loss first."""
-    functions = walk_back(
-        [root], lambda function: function is root or operation_name(function) not in _LAYERS
-    )
+    functions = walk_back([root], lambda each: each is root or operation_name(each) not in _LAYERS)
     return list(islice(functions, _MOST_LOSS_FUNCTIONS))
 
 

@@ -140,7 +140,6 @@ class Step:
             layers=self.part.layers,
             trainable=self.trainable.mask,
             has_grad=self.trainable.mask & is_seen,
-            nonfinite=~np.isfinite(squares),
             rms=np.sqrt(squares / np.maximum(counts, 1)),
             squares=squares,
             loss=self.loss,

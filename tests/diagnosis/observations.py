@@ -26,13 +26,12 @@ def step(changes=None, *, only=None, frozen=(), left_out=(), loss=1.0, scale=Non
     )
     values = np.array(list(rms.values()), dtype=float)
     has_grad = mask(lambda name: rms[name] is not None and name not in frozen)
-    trainable, nonfinite = mask(lambda name: name not in frozen), has_grad & ~np.isfinite(values)
+    trainable = mask(lambda name: name not in frozen)
     return lambda number: Observation(
         number,
         layers,
         trainable,
         has_grad,
-        nonfinite,
         values,
         values**2,
         loss,

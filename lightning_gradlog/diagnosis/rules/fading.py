@@ -24,7 +24,6 @@ class _Path(NamedTuple):
     """
 
     head: int
-    before: list[int]
     matrices: list[int]
     front: list[int]
 
@@ -63,20 +62,14 @@ class Vanishing(Rule):
     has_begun: bool = False
     was_healthy: bool = False
     not_before: int = 0
-    _heads: tuple[object, dict[str, list[str]]] | None = None
-    _known: tuple[object, list[_Path]] | None = None
+    _known_heads: tuple[object, dict[str, list[str]]] | None = None
+    _known_paths: tuple[object, list[_Path]] | None = None
 
     def judge(self, seen: Observation) -> Verdict:
-        # Exact zeros have a rule of their own. If they are an underflow, the layers after them show it.
-        rms = seen.applied_rms.tolist()
-        paths = [path for path in self._paths(seen) if rms[path.head]]
-        for path in () if self.has_begun else paths:
-            if seen.applied[path.before].any() and not seen.applied_rms[path.before].any():
-                self.not_before = seen.step + self.STEPS_FOR_A_ZERO_HEAD
-        self.has_begun = True
-        paths = [path for path in paths if path.matrices]
+        paths = self._paths(seen)
         if not paths or seen.step < self.not_before:
             return None
+        rms = seen.applied_rms.tolist()
         ratios = [max(map(rms.__getitem__, path.front)) / rms[path.head] for path in paths]
         worst = paths[ratios.index(min(ratios))]
         entry = seen.step, rms[worst.matrices[0]] / rms[worst.head], min(ratios)
@@ -132,24 +125,31 @@ class Vanishing(Rule):
         return [Report(self.SHRUNK, [first], facts, [self.pace.advice or advice], since)]
 
     def _paths(self, seen: Observation) -> list[_Path]:
-        """They are mostly the same as in the step before."""
+        """Those with a gradient at both ends, which are mostly the same as in the step before.
+
+        Exact zeros have a rule of their own. If they are an underflow, the layers after them show it.
+        """
         layers, is_live = seen.layers, seen.applied_rms > 0
         pattern = seen.structure, layers, is_live.tobytes()
-        if self._known and self._known[0] == pattern:
-            return self._known[1]
+        if self._known_paths and self._known_paths[0] == pattern:
+            return self._known_paths[1]
         is_dense = layers.is_matrix & ~layers.is_lookup
-        if not self._heads or self._heads[0] != pattern[:2]:
+        if not self._known_heads or self._known_heads[0] != pattern[:2]:
             matrices = layers.named(is_dense & layers.in_optimizer & seen.trainable)
-            self._heads = pattern[:2], seen.structure.heads(matrices, _MOST_HEADS)
+            self._known_heads = pattern[:2], seen.structure.heads(matrices, _MOST_HEADS)
         paths = []
-        for head, feeding in self._heads[1].items():
-            before = layers.indices(feeding)
+        for name, feeding in self._known_heads[1].items():
+            head, before = layers.index[name], layers.indices(feeding)
             live = before[is_live[before]]
             places = np.flatnonzero(is_dense[live])
-            third = max(2, (len(places) + 1) // 3)
-            front = live[: places[third]] if third < len(places) else live
-            paths.append(_Path(layers.index[head], before.tolist(), live[places].tolist(), front.tolist()))
-        self._known = pattern, paths
+            if is_live[head] and len(places):
+                third = max(2, (len(places) + 1) // 3)
+                front = live[: places[third]] if third < len(places) else live
+                paths.append(_Path(head, live[places].tolist(), front.tolist()))
+            elif is_live[head] and not (self.has_begun or len(live)) and seen.applied[before].any():
+                self.not_before = seen.step + self.STEPS_FOR_A_ZERO_HEAD
+        self.has_begun = True
+        self._known_paths = pattern, paths
         return paths
 
 

@@ -163,24 +163,23 @@ class NonFinite(Rule):
 
     def _facts_of_step(self, seen: Observation) -> dict[str, Any]:
         is_finite = seen.loss is not None and math.isfinite(seen.loss)
+        loss_was = "The loss was finite ({loss:.3g})" if is_finite else "The loss was already {loss}"
         what = _APPEARED if seen.has_nonfinite else _UNSELECTED
         return {
             "what": _SKIPPED if seen.evidence.alarm.overflows else what,
             "overflows": seen.evidence.alarm.overflows,
             "scale": seen.scale,
-            "bad": int((seen.nonfinite & seen.has_grad).sum()),
+            "bad": int(seen.nonfinite.sum()),
             "total": int(seen.has_grad.sum()),
             "loss": seen.loss,
-            "loss_was": Words(
-                "The loss was finite ({loss:.3g})" if is_finite else "The loss was already {loss}"
-            ),
+            "loss_was": Words(loss_was),
         }
 
 
 def _at_backward_front(cause: Cause, seen: Observation) -> Report:
     """About the first parameter that NaN reaches going backward, and what lies just after it."""
     structure = seen.structure
-    bad = seen.layers.named(seen.has_grad & seen.nonfinite)
+    bad = seen.layers.named(seen.nonfinite)
     finite = seen.layers.named(seen.has_grad & ~seen.nonfinite)
     places = set(structure.nodes_of(bad))
     if not places:

@@ -5,6 +5,7 @@ from statistics import median
 
 import numpy as np
 
+from ...notices import counted
 from ..culprits import Culprits, with_blame
 from ..evidence import Observation
 from ..history import KEPT
@@ -17,9 +18,6 @@ _UNCLIPPED = Words(
 )
 
 
-_SHORT_BATCH = "Its batch was short: {examples:#example} in place of {full}, which makes a step noisier."
-
-
 class SpikeRule(Rule):
     """A rule that compares a step with those before it."""
 
@@ -28,18 +26,14 @@ class SpikeRule(Rule):
 
     full: int = 0  # The examples in the batch of the step before.
 
-    def judge(self, seen: Observation) -> Verdict:
+    def remark_on_batch(self, seen: Observation) -> str:
+        """Call this at every step."""
         examples, full = seen.evidence.examples or 0, self.full
         self.full = examples
-        verdict = self.compare(seen)
-        if not (verdict and 0 < examples <= full / 2):
-            return verdict
-        report, *others = verdict
-        facts = {"examples": examples, "full": full, **report.facts}
-        return [report._replace(facts=facts, remarks=[_SHORT_BATCH, *report.remarks]), *others]
-
-    def compare(self, seen: Observation) -> Verdict:
-        raise NotImplementedError
+        if not 0 < examples <= full / 2:
+            return ""
+        short = f"{counted(examples, 'example')} in place of {full}"
+        return f"Its batch was short: {short}, which makes a step noisier."
 
 
 class Spike(SpikeRule):
@@ -67,10 +61,10 @@ class Spike(SpikeRule):
     skipped: int = 0
     culprits: Culprits = field(default_factory=dict)
 
-    def compare(self, seen: Observation) -> Verdict:
+    def judge(self, seen: Observation) -> Verdict:
         alarm, update, blame = seen.evidence.alarm, seen.evidence.applied, seen.evidence.blame
         self.steps += 1
-        remarks: list[str | Words] = []
+        remarks: list[str | Words] = [self.remark_on_batch(seen)]
         if alarm.spike:
             norm, (name, carriers) = seen.total_norm, self._carriers(seen)
         elif blame and blame.reason == self.id and blame.norm:
@@ -127,7 +121,8 @@ class LossSpike(SpikeRule):
 
     spikes: list[float] = field(default_factory=list)
 
-    def compare(self, seen: Observation) -> Verdict:
+    def judge(self, seen: Observation) -> Verdict:
+        remarks = [self.remark_on_batch(seen)]
         if not self.losses.is_current:
             return None
         alarm = seen.evidence.alarm
@@ -145,4 +140,4 @@ class LossSpike(SpikeRule):
         self.spikes = [*self.spikes[-KEPT:], loss]
         facts = {"loss": loss, "factor": loss / usual, "window": len(self.losses.latest) - 1}
         facts["growth"] = seen.total_norm / alarm.usual
-        return [Report(self.LEAP, facts=facts, size=loss / usual)]
+        return [Report(self.LEAP, facts=facts, remarks=remarks, size=loss / usual)]

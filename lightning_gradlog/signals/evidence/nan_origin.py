@@ -145,7 +145,7 @@ class NanOrigin(Signal):
             return replay(self.loop.replay, self.selection.inventory)
 
 
-def _if_possible(search: Callable[..., T], *arguments: Any) -> T | None:
+def _if_possible(search: Callable[..., T | None], *arguments: Any) -> T | None:
     """This signal has a collective, and so cannot be given up. A search that fails just finds nothing."""
     try:
         return search(*arguments)
