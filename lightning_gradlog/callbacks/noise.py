@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from ..model.inventory import Inventory
-from ..model.patterns import Matches, Patterns, as_plain, parse_patterns, require_any, select
+from ..model.patterns import Matches, Patterns, as_plain, parse_patterns, select
 from ..notices import warn
 from ..options import check_choice
 from ..tensors import noise, sharding
@@ -80,7 +80,7 @@ class GradientNoise(Callback):
         place = next((place for place, callback in enumerate(alike) if callback is self), 0)
         self._labels = (self._seed, f"callback {place}") if place else (self._seed,)
         matches = self._select(trainer)
-        require_any(matches, self._include, self._exclude)
+        matches.require_any()
         for sentence in matches.idle if trainer.is_global_zero else ():
             warn(sentence)
         for entry in matches.modules:

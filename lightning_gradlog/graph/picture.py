@@ -91,29 +91,28 @@ def _draw(graph: Graph, picture: Any) -> None:
         if members:
             label = _label(f"{title} ({len(members):,})", *_listing(members))
             picture.node(title, label, style="dashed,filled", fillcolor=_GREY, color=colour)
-    if legend := _legend(graph, reached, scale):
+    legend = _legend(graph, reached, scale)
+    if legend:
         picture.attr(label=legend, labelloc="t", fontsize="10")
 
 
 def _parameters_of(node: Node) -> Sequence[Parameter]:
-    return [node] if isinstance(node, Parameter) else node.parameters if isinstance(node, Folded) else []
+    if isinstance(node, Folded):
+        return node.parameters
+    return [node] if isinstance(node, Parameter) else []
 
 
 def _left_out(graph: Graph, reached: set[Parameter]) -> list[tuple[str, str, list[Parameter]]]:
     """The parameters that are not in the graph, by the reason."""
-    operations = (
-        op for node in graph.nodes for op in (node.operations if isinstance(node, Folded) else [node])
-    )
-    hides = any(isinstance(op, Operation) and op.name == "CheckpointFunction" for op in operations)
+    folded = [each for node in graph.nodes if isinstance(node, Folded) for each in node.operations]
+    operations = {node.name for node in [*graph.nodes, *folded] if isinstance(node, Operation)}
+    title = "Not reached"
+    if "CheckpointFunction" in operations:
+        title += ", or inside a reentrant checkpoint"
     others = [parameter for parameter in graph.parameters if parameter not in reached]
-    return [
-        (
-            "Not reached, or inside a reentrant checkpoint" if hides else "Not reached",
-            "#cc3311",
-            [parameter for parameter in others if parameter.status != "frozen"],
-        ),
-        ("Frozen", _LINE, [parameter for parameter in others if parameter.status == "frozen"]),
-    ]
+    trainable = [parameter for parameter in others if parameter.status != "frozen"]
+    frozen = [parameter for parameter in others if parameter.status == "frozen"]
+    return [(title, "#cc3311", trainable), ("Frozen", _LINE, frozen)]
 
 
 def _appearance(node: Node, scale: _Scale) -> dict[str, str]:
@@ -128,9 +127,8 @@ def _appearance(node: Node, scale: _Scale) -> dict[str, str]:
         return {"label": label, "style": "rounded,dashed" if is_detached else "rounded,bold"}
     gradient, colour = _gradient(_parameters_of(node), scale)
     if isinstance(node, Parameter):
-        label = _label(
-            node.name, *(f"= {alias}" for alias in node.aliases[1:3]), _shape(node.shape), gradient
-        )
+        aliases = [f"= {alias}" for alias in node.aliases[1:3]]
+        label = _label(node.name, *aliases, _shape(node.shape), gradient)
     else:
         label = _wide_label(node.name, gradient, _contents(node), _work(node), _kept(node))
     return {"label": label, "style": "filled", "fillcolor": colour}
@@ -214,7 +212,9 @@ def _legend(graph: Graph, reached: set[Parameter], scale: _Scale) -> str:
 
 
 def _shape(shape: Shape) -> str:
-    return "" if shape is None else f"[{', '.join(map(str, shape))}]" if shape else "scalar"
+    if shape is None:
+        return ""
+    return str(list(shape)) if shape else "scalar"
 
 
 def _label(title: str, *details: str, bold: bool = True) -> str:

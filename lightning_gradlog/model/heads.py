@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import product
 
 from torch import nn
 
@@ -31,10 +32,12 @@ def heads_of(parameter: NamedParameter, shape: Sequence[int]) -> Split | None:
         path.append(holder.name.rpartition(".")[2])
         holder = holder.holders[0]
     role = _role(path)
-    dim = _dim(role, path, layer, len(shape)) if role else None
+    if role is None:
+        return None
+    dim = _dim(role, path, layer, len(shape))
     if dim is None:
         return None
-    number = _number(holder.module, str(role), shape[dim])
+    number = _number(holder.module, role, shape[dim])
     if not number or shape[dim] % number:
         return None
     return Split(dim, number, "parts" if role == "fused" else "heads")
@@ -44,7 +47,7 @@ def _is_attention(entry: NamedModule) -> bool:
     """A block, or a whole model, may know the number of heads too, but it has more inside."""
     if _ATTENTION.search(type(entry.module).__name__):
         return True
-    if _attribute(entry.module, _HEADS) is None:
+    if _attribute([entry.module], _HEADS) is None:
         return False
     return not any(_ATTENTION.search(type(inner).__name__) for inner in entry.module.modules())
 
@@ -57,7 +60,7 @@ def _role(path: Sequence[str]) -> str | None:
     return None
 
 
-def _dim(role: str | None, path: Sequence[str], layer: nn.Module, dims: int) -> int | None:
+def _dim(role: str, path: Sequence[str], layer: nn.Module, dims: int) -> int | None:
     """Heads are the outputs of a query, key or value projection, and the inputs of an output projection."""
     is_output = role == "output"
     if ("lora_B" if is_output else "lora_A") in path:
@@ -71,7 +74,7 @@ def _dim(role: str | None, path: Sequence[str], layer: nn.Module, dims: int) -> 
 def _number(attention: nn.Module, role: str, width: int) -> int | None:
     """BERT keeps its sizes in a child of the module that holds its output projection."""
     sources = [attention, *attention.children(), getattr(attention, "config", None)]
-    heads, key_heads, size = (_first(sources, names) for names in (_HEADS, _KEY_HEADS, _HEAD_SIZE))
+    heads, key_heads, size = (_attribute(sources, names) for names in (_HEADS, _KEY_HEADS, _HEAD_SIZE))
     if size and not hasattr(attention, "v_head_dim"):  # With that, heads have several sizes.
         has_gates = role == "query" and heads is not None and width == 2 * heads * size
         if width % size == 0:
@@ -82,10 +85,9 @@ def _number(attention: nn.Module, role: str, width: int) -> int | None:
     return {"key": key_heads, "fused": heads + 2 * key_heads}.get(role, heads)
 
 
-def _first(sources: Sequence[object], names: Sequence[str]) -> int | None:
-    return next(filter(None, (_attribute(source, names) for source in sources)), None)
-
-
-def _attribute(source: object, names: Sequence[str]) -> int | None:
-    values = (getattr(source, name, None) for name in names)
-    return next((value for value in values if type(value) is int and value > 0), None)
+def _attribute(sources: Sequence[object], names: Sequence[str]) -> int | None:
+    for source, name in product(sources, names):
+        value = getattr(source, name, None)
+        if type(value) is int and value > 0:
+            return value
+    return None

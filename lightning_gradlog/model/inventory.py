@@ -37,9 +37,8 @@ class Inventory:
         self.tensors = [entry.tensor for entry in self.parameters]
         self._zero = zero.partitions_of(model)
         self._flat = self._zero.shards if self._zero else sharding.flat_shards(model)
-        self.is_sharded = any(shard.spread.shards > 1 for shard in self._flat.values()) or any(
-            map(sharding.is_dtensor, self.tensors)
-        )
+        has_flat_shards = any(shard.spread.shards > 1 for shard in self._flat.values())
+        self.is_sharded = has_flat_shards or any(map(sharding.is_dtensor, self.tensors))
         self.is_flattened = bool(self._flat)
         self.is_under_sharding = self.is_sharded or self.is_flattened
         self._indices = {id(tensor): index for index, tensor in enumerate(self.tensors)}
@@ -51,10 +50,8 @@ class Inventory:
         self._signature = _signature(optimizers)
         homes: dict[int, dict[int, int]] = {}
         for number, optimizer in enumerate(optimizers):
-            groups = (
-                self._zero.groups if self._zero else [group["params"] for group in optimizer.param_groups]
-            )
-            for place, group in enumerate(groups):
+            groups = [group["params"] for group in optimizer.param_groups]
+            for place, group in enumerate(self._zero.groups if self._zero else groups):
                 for tensor in group:
                     homes.setdefault(id(tensor), {})[number] = place
         self.homes = [homes.get(id(tensor), {}) for tensor in self.tensors]
@@ -75,8 +72,9 @@ class Inventory:
 
     def shape(self, index: int) -> tuple[int, ...]:
         tensor = self.tensors[index]
-        if index in self.quantized and (shape := unpacked_shape(tensor)):
-            return shape
+        unpacked = unpacked_shape(tensor) if index in self.quantized else None
+        if unpacked:
+            return unpacked
         if id(tensor) in self._flat:
             return tuple(self._flat[id(tensor)].shape)
         return (0,) if nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
@@ -123,11 +121,14 @@ class Inventory:
         """The tensors that a backward reaches, each with the parameters that it is or holds a span of."""
         found: dict[Tensor, dict[int, slice | None]] = {}
         for index in indices:
-            if (tensor := self.tensors[index]).requires_grad and not nn.parameter.is_lazy(tensor):
-                if (shard := self._flat.get(id(tensor))) and shard.flat is not None:
-                    found.setdefault(shard.flat, {})[index] = shard.span(tensor)
-                else:
-                    found[tensor] = {index: None}
+            tensor = self.tensors[index]
+            if not tensor.requires_grad or nn.parameter.is_lazy(tensor):
+                continue
+            shard = self._flat.get(id(tensor))
+            if shard and shard.flat is not None:
+                found.setdefault(shard.flat, {})[index] = shard.span(tensor)
+            else:
+                found[tensor] = {index: None}
         return found
 
     def is_cleared(self) -> bool:
@@ -155,13 +156,13 @@ class Inventory:
 
     def replicas(self, indices: Sequence[int], tensors: Sequence[Tensor | None], ranks: Ranks) -> Floats:
         """How many ranks hold each part of these tensors."""
-        return np.array(
-            [ranks.size / self.spread(i, t).shards for i, t in zip(indices, tensors, strict=True)]
-        )
+        pairs = zip(indices, tensors, strict=True)
+        return np.array([ranks.size / self.spread(index, tensor).shards for index, tensor in pairs])
 
     def moments_of(self, indices: Sequence[int], tensors: Sequence[Tensor | None], ranks: Ranks) -> Floats:
         """Measure and fetch at once."""
-        fetch([measurement := self.measure(indices, tensors, ranks)])
+        measurement = self.measure(indices, tensors, ranks)
+        fetch([measurement])
         return measurement.table
 
     def records(self, status: Sequence[str], rms: Floats, **more: Floats) -> ParameterRecords:
@@ -214,7 +215,9 @@ def _signature(optimizers: Sequence[Optimizer]) -> list[tuple[int, int, int]]:
 
 
 def as_optimizers(given: Any) -> list[Optimizer]:
-    several = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if given is None:
+        return []
+    several = list(given) if isinstance(given, list | tuple) else [given]
     for optimizer in several:
         if not hasattr(optimizer, "param_groups"):
             raise TypeError(f"`optimizer` must be a torch optimizer, not {type(optimizer).__name__}.")

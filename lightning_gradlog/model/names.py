@@ -64,11 +64,10 @@ def walk(model: nn.Module) -> tuple[list[NamedParameter], list[NamedModule]]:
         # The public way leaves out a child's second name.
         given = module._modules.items() if hasattr(module, "_modules") else module.named_children()
         children = [(key, child) for key, child in given if child is not None]
-        wrapped = [(key, child) for key, child in children if _is_wrapped(module, key)]
-        if wrapped:
-            key, child = wrapped[0]
-            visit(child, name, _dotted(raw, key), holder)
-            return
+        for key, child in children:
+            if _is_wrapped(module, key):
+                visit(child, name, _dotted(raw, key), holder)
+                return
         entry = modules.setdefault(id(module), NamedModule(module=module))
         _add_names(entry, name, raw, holder)
         owned = list(module.named_parameters(recurse=False, remove_duplicate=False))
@@ -84,7 +83,8 @@ def walk(model: nn.Module) -> tuple[list[NamedParameter], list[NamedModule]]:
         for key, tensor in owned:
             entry = parameters.setdefault(id(tensor), NamedParameter(tensor=tensor))
             _add_names(entry, _dotted(at, key), _dotted(raw, key), owner)
-            if plain := _plain_key(owner.module, key):
+            plain = _plain_key(owner.module, key)
+            if plain:
                 entry.plain.append(_dotted(at, plain))
 
     visit(model, "", "", None)
@@ -92,9 +92,9 @@ def walk(model: nn.Module) -> tuple[list[NamedParameter], list[NamedModule]]:
 
 
 def _is_wrapped(parent: nn.Module, key: str) -> bool:
-    return key in WRAPPER_SEGMENTS or (
-        key == "module" and isinstance(parent, (*_PARALLEL_WRAPPERS, deepspeed_class()))
-    )
+    if key == "module":
+        return isinstance(parent, (*_PARALLEL_WRAPPERS, deepspeed_class()))
+    return key in WRAPPER_SEGMENTS
 
 
 def _add_names(entry: Named, name: str, raw: str, holder: NamedModule | None) -> None:
@@ -105,7 +105,8 @@ def _add_names(entry: Named, name: str, raw: str, holder: NamedModule | None) ->
 
 
 def _plain_key(module: nn.Module, key: str) -> str | None:
-    if match := re.fullmatch(r"parametrizations\.(\w+)\.original\d*", key):
+    match = re.fullmatch(r"parametrizations\.(\w+)\.original\d*", key)
+    if match:
         return match[1]
     # Pruning and the older weight and spectral norms leave the computed tensor as a plain attribute.
     match = re.fullmatch(r"(\w+)_(orig|g|v)", key)

@@ -64,7 +64,11 @@ class Matches:
     parameters: list[NamedParameter]
     modules: list[NamedModule]
     idle: list[str]
-    includes_any: bool
+    why_empty: str
+
+    def require_any(self) -> None:
+        if not (self.parameters or self.modules):
+            raise ValueError(self.why_empty)
 
 
 def select(
@@ -90,26 +94,20 @@ def select(
             found |= matched
             if not matched:
                 idle.append(_why_idle(pattern, parameters, modules, with_modules))
+    why_empty = " ".join(idle) or "The patterns select only containers, which never run."
+    if exclude and chosen:
+        why_empty = (
+            f"`exclude` ({listed(map(describe, exclude))}) removes all that `include` "
+            f"({listed(map(describe, include))}) selects. Narrow the one or widen the other."
+        )
     kept = [entry for entry in parameters if entry in chosen and entry not in excluded]
     if not with_modules:
-        return Matches(kept, [], idle, bool(chosen))
+        return Matches(kept, [], idle, why_empty)
     owners = {holder for entry in kept for holder in entry.holders}
     chosen |= {owner for owner in owners if with_inner or chosen.isdisjoint(owner.ancestors())}
-    hooked = [entry for entry in modules if entry in chosen and entry not in excluded]
-    return Matches(
-        kept, [entry for entry in hooked if not isinstance(entry.module, _NEVER_CALLED)], idle, bool(chosen)
-    )
-
-
-def require_any(matches: Matches, include: Sequence[Pattern], exclude: Sequence[Pattern]) -> None:
-    if matches.parameters or matches.modules:
-        return
-    if not (exclude and matches.includes_any):
-        raise ValueError(" ".join(matches.idle) or "The patterns select only containers, which never run.")
-    raise ValueError(
-        f"`exclude` ({listed(map(describe, exclude))}) removes all that `include` "
-        f"({listed(map(describe, include))}) selects. Narrow the one or widen the other."
-    )
+    wanted = [entry for entry in modules if entry in chosen and entry not in excluded]
+    hooked = [entry for entry in wanted if not isinstance(entry.module, _NEVER_CALLED)]
+    return Matches(kept, hooked, idle, why_empty)
 
 
 def _is_pattern(value: object) -> bool:
@@ -126,7 +124,8 @@ def _matched(
         return {*parameters, *(entry for entry in modules if entry.is_leaf)}
     for test in _attempts(pattern):
         found: set[Named] = {entry for entry in parameters if test(entry, True)}
-        if found := found | {entry for entry in modules if test(entry, below)}:
+        found.update(entry for entry in modules if test(entry, below))
+        if found:
             return found
     return set()
 
@@ -136,12 +135,9 @@ def _attempts(pattern: Pattern) -> Iterator[Callable[[Named, bool], bool]]:
     if isinstance(pattern, type) or (isinstance(pattern, str) and pattern.startswith("type:")):
         yield partial(_has_type, pattern)
         return
+    bare = None
     if isinstance(pattern, str) and not globs.as_regex(pattern):
-        bare = (
-            ".".join(segment for segment in pattern.split(".") if segment not in WRAPPER_SEGMENTS) or pattern
-        )
-    else:
-        bare = None
+        bare = ".".join(segment for segment in pattern.split(".") if segment not in WRAPPER_SEGMENTS)
     for level in range(len(globs.matchers(pattern))):
         for text, raw in ((bare or pattern, False), (pattern, True)):
             tests = {below: globs.matchers(text, below=below)[level] for below in (False, True)}

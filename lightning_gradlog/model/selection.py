@@ -16,7 +16,7 @@ from ..tensors.measurement import Measurement
 from ..tensors.ranks import Ranks
 from ..tensors.splitting import SplitMeasurement, measure_slabs
 from .inventory import Inventory
-from .patterns import Pattern, require_any, select
+from .patterns import Pattern, select
 from .splits import How, find_splits
 
 
@@ -52,6 +52,7 @@ class Selection:
         modules: The modules to hook.
         splits: How some of the selected parameters are cut into parts.
         idle: A sentence for each pattern that selects nothing.
+        require_any: Raises an error that says why, if nothing at all is selected.
     """
 
     def __init__(
@@ -65,9 +66,10 @@ class Selection:
         with_modules: bool,
         as_one: bool,
     ) -> None:
-        self.inventory, self._include, self._exclude, self._saved = inventory, include, exclude, saved
+        self.inventory, self._saved = inventory, saved
         everything = inventory.parameters, inventory.modules
-        self._matches = matches = select(*everything, include, exclude, with_modules=with_modules)
+        matches = select(*everything, include, exclude, with_modules=with_modules)
+        self.require_any = matches.require_any
         self.indices = inventory.indices_of(matches.parameters)
         self.splits, uncut = find_splits(inventory, self.indices, split)
         self.idle, self.modules = matches.idle + uncut, matches.modules
@@ -111,11 +113,8 @@ class Selection:
         if not splits:
             return inventory.measure(indices, tensors, ranks, how)
         rows = [row for row in range(len(indices)) if row not in splits or bin_unit is not None]
-        wholes = how([])
-        if rows:
-            wholes = inventory.measure(
-                [indices[row] for row in rows], [tensors[row] for row in rows], ranks, how
-            )
+        uncut = [indices[row] for row in rows], [tensors[row] for row in rows]
+        wholes = inventory.measure(*uncut, ranks, how) if rows else how([])
 
         indices, tensors = [indices[row] for row in splits], [tensors[row] for row in splits]
         slabs = [
@@ -125,13 +124,9 @@ class Selection:
         parts = measure_slabs(slabs, list(splits.values()))
         if inventory.is_sharded and ranks.size > 1:
             numbers = [split.number for split in splits.values()]
-            parts = parts.merged(
-                np.repeat(inventory.replicas(indices, tensors, ranks), numbers), ranks.device
-            )
+            replicas = np.repeat(inventory.replicas(indices, tensors, ranks), numbers)
+            parts = parts.merged(replicas, ranks.device)
         return SplitMeasurement(wholes, rows, parts, splits)
-
-    def require_any(self) -> None:
-        require_any(self._matches, self._include, self._exclude)
 
     def is_saved(self, module: str) -> bool:
         """Whether the whole tensors of a hooked module, or of a watched name, are to be saved."""

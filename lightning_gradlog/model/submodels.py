@@ -14,15 +14,12 @@ def submodels(names: Sequence[str], modules: Sequence[NamedModule]) -> list[str]
     """For each parameter, its part at the first level where the model branches, past any mere wrapper."""
     # Hugging Face models name the attribute that holds all but their head.
     own = (getattr(type(entry.module), "base_model_prefix", None) for entry in modules)
-    wrappers, prefixes = (
-        _WRAPPERS.union(name for name in own if isinstance(name, str)),
-        [common_prefix(names)],
-    )
+    wrappers = _WRAPPERS.union(name for name in own if isinstance(name, str))
+    prefixes = [common_prefix(names)]
     while True:
-        inside = [
-            name.removeprefix(prefixes[-1]).partition(".") for name in names if name.startswith(prefixes[-1])
-        ]
-        [(head, count)] = Counter(head for head, dot, _ in inside if dot).most_common(1) or [("", 0)]
+        inside = [name.removeprefix(prefixes[-1]) for name in names if name.startswith(prefixes[-1])]
+        sizes = Counter(name.partition(".")[0] for name in inside if "." in name)
+        [(head, count)] = sizes.most_common(1) or [("", 0)]
         if head not in wrappers or 2 * count <= len(names):
             break
         prefixes.append(common_prefix(name for name in names if name.startswith(f"{prefixes[-1]}{head}.")))

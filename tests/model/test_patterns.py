@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations, prune
 
 from lightning_gradlog import globs
 from lightning_gradlog.model.names import walk
-from lightning_gradlog.model.patterns import parse_patterns, require_any, select
+from lightning_gradlog.model.patterns import parse_patterns, select
 from tests.training import Module, batches, fit, monitor
 
 
@@ -27,7 +27,7 @@ def model():
 def selected(net, include, exclude=(), with_modules=False):
     patterns = parse_patterns("include", include), parse_patterns("exclude", exclude)
     selection = select(*walk(net), *patterns, with_modules=with_modules)
-    require_any(selection, *patterns)
+    selection.require_any()
     return [entry.name for entry in (selection.modules if with_modules else selection.parameters)]
 
 

@@ -42,10 +42,8 @@ class Counters(Signal):
         )
 
         def finish() -> None:
-            values = counters.values()
-            step.evidence.counts = counts._replace(
-                optimizer=int(max(values)) if values else None, rate=step.lr
-            )
+            highest = max(map(int, counters.values()), default=None)
+            step.evidence.counts = counts._replace(optimizer=highest, rate=step.lr)
 
         step.when_ready(self.sparing(finish), counters)
 

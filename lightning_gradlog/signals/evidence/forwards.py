@@ -46,9 +46,8 @@ class Forwards(Signal):
 
     def before_forward(self, may_be_due: bool) -> None:
         if self._question and not self._handle and (self.options.guard or may_be_due):
-            self._handle = nn.modules.module.register_module_forward_pre_hook(
-                hooks.PassiveHook(self._on_call)
-            )
+            hook = hooks.PassiveHook(self._on_call)
+            self._handle = nn.modules.module.register_module_forward_pre_hook(hook)
 
     def before_update(self, step: Step) -> None:
         question = self._question

@@ -77,12 +77,11 @@ class IdleParts(Signal):
         splits, ranks = step.selection.splits, self.loop.ranks
         tables = step.reading.by_part(step.trainable_indices)
         tables = {index: table for index, table in tables.items() if table[0, SEEN]}
-        zeros = {
-            index: table[:, ABS_SUM] == 0 for index, table in tables.items() if not table[:, ABS_SUM].all()
-        }
-        woken = [
-            np.isin(np.arange(splits[index].number), list(self._woken.get(index, ()))) for index in zeros
-        ]
+        zeros, woken = {}, []
+        for index, table in tables.items():
+            if not table[:, ABS_SUM].all():
+                zeros[index] = table[:, ABS_SUM] == 0
+                woken.append(np.isin(np.arange(len(table)), list(self._woken.get(index, ()))))
         if woken and step.inventory.is_sharded and ranks.size > 1:
             anywhere = ranks.reduce(np.concatenate(woken).astype(float), dist.ReduceOp.MAX) > 0
             woken = np.split(anywhere, np.cumsum(list(map(len, woken)))[:-1])

@@ -1,8 +1,8 @@
 """Whether gradients are cleared between steps."""
 
 from collections import defaultdict
+from itertools import compress
 
-import numpy as np
 from torch import Tensor
 
 from ...model.inventory import Inventory
@@ -86,9 +86,7 @@ class _Probe:
     def choose_parameter(self, step: Step) -> None:
         """The smallest one whose gradient was not zero in this step."""
         inventory, seen = step.inventory, step.gradients
-        usable = [
-            step.part.indices[row] for row in np.flatnonzero(seen.applied & (seen.squares != 0)).tolist()
-        ]
+        usable = list(compress(step.part.indices, seen.applied & (seen.squares != 0)))
         if self._watched and self._watched[0] is inventory and self._watched[1] in usable:
             return
         self._watched = None

@@ -22,7 +22,7 @@ from ...tensors.pending import Elements
 _PROBED_ELEMENTS = 32
 
 
-class _Look(NamedTuple):
+class _Snapshot(NamedTuple):
     """The weights at one checked step: this rank's moments, and a few elements with their gradients."""
 
     step: Step
@@ -41,7 +41,7 @@ class WeightMovement(Signal):
 
     def __init__(self, options: Options, loop: Loop) -> None:
         super().__init__(options, loop)
-        self._last: dict[int, _Look] = {}
+        self._last: dict[int, _Snapshot] = {}
 
     def before_update(self, step: Step) -> None:
         if not step.is_checked:
@@ -53,30 +53,27 @@ class WeightMovement(Signal):
             gradients = inventory.gradients(indices)
             pairs = list(map(_probes, weights, map(sharding.own_part, gradients)))
         is_absent = np.array([each is None and not inventory.is_sharded for each in gradients], bool)
-        probes = (Elements([pair[side] for pair in pairs]) for side in (0, 1))
-        precision = np.array([0 if weight is None else _precision(weight.dtype) for weight in weights])
-        look = _Look(
-            step, measure(weights), next(probes), next(probes), self._groups(step), is_absent, precision
-        )
-        last, self._last[step.optimizer] = self._last.get(step.optimizer), look
+        of_weights = Elements([weight for weight, _ in pairs])
+        of_gradients = Elements([gradient for _, gradient in pairs])
+        precision = np.array([_precision(weight) for weight in weights])
+        groups = self._groups(step)
+        now = _Snapshot(step, measure(weights), of_weights, of_gradients, groups, is_absent, precision)
+        last, self._last[step.optimizer] = self._last.get(step.optimizer), now
 
         def finish() -> None:
             if last and last.step.selection is step.selection and not last.step.totals.skipped:
-                step.evidence.movement = self._movement(last, look)
+                step.evidence.movement = self._movement(last, now)
 
-        step.when_ready(self.sparing(finish), look.whole, look.weights, look.gradients)
+        step.when_ready(self.sparing(finish), now.whole, now.weights, now.gradients)
 
     def _groups(self, step: Step) -> list[ParameterGroup]:
         groups = [group for each in self.loop.stepping(step.optimizer) for group in each.param_groups]
-        labels = [
-            f"group {group['name']!r}" if "name" in group else f"group {n}" for n, group in enumerate(groups)
-        ]
-        return [
-            ParameterGroup(
-                label if len(groups) > 1 else "their optimizer", _number(group.get("lr")), _eps(group)
-            )
-            for label, group in zip(labels, groups, strict=True)
-        ]
+        described = []
+        for number, group in enumerate(groups):
+            label = f"group {group.get('name', number)!r}" if len(groups) > 1 else "their optimizer"
+            eps = group["eps"] if isinstance(group.get("eps"), float) else None
+            described.append(ParameterGroup(label, _number(group.get("lr")), eps))
+        return described
 
     def _group_of_each(self, step: Step) -> Integers:
         """An index into `_groups`, or -1."""
@@ -88,7 +85,7 @@ class WeightMovement(Signal):
         return found
 
     @np.errstate(all="ignore")
-    def _movement(self, old: _Look, new: _Look) -> Movement:
+    def _movement(self, old: _Snapshot, new: _Snapshot) -> Movement:
         step, count = new.step, len(new.step.part.indices)
         # A layer that was frozen or thawed in between, or is lazy, has nothing to compare.
         is_alike = old.weights.sizes == new.weights.sizes
@@ -145,15 +142,11 @@ def _is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and is_dense and tensor.is_floating_point()
 
 
-def _precision(dtype: torch.dtype) -> float:
-    return torch.finfo(dtype).eps if dtype.is_floating_point else 0
+def _precision(weight: Tensor | None) -> float:
+    return torch.finfo(weight.dtype).eps if weight is not None and weight.is_floating_point() else 0
 
 
 def _number(value: object) -> float:
     """NaN for what is no number, or is on a device and would have to be waited for."""
     is_known = isinstance(value, int | float) or (isinstance(value, Tensor) and value.is_cpu)
     return float(value) if is_known else math.nan  # type: ignore[arg-type]
-
-
-def _eps(group: dict[str, Any]) -> float | None:
-    return group["eps"] if isinstance(group.get("eps"), float) else None

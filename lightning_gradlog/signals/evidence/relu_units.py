@@ -26,9 +26,8 @@ class ReluUnits(Signal):
         found, vectors = [], []
         for names, shape in _before_relus(graph):
             indices = [step.part.indices[row] for row in layers.indices(names).tolist()]
-            gradients = [
-                g for g in inventory.gradients(indices) if g is not None and g.layout is torch.strided
-            ]
+            present = [each for each in inventory.gradients(indices) if each is not None]
+            gradients = [each for each in present if each.layout is torch.strided]
             # A bias has an element for each unit. Without one, a weight has a row for each.
             gradient = min(gradients, key=torch.Tensor.dim, default=None)
             if gradient is not None and gradient.dim() and gradient.numel() and len(gradient) in shape[1:]:
@@ -37,10 +36,9 @@ class ReluUnits(Signal):
         elements = Elements(vectors)
 
         def finish() -> None:
-            ends = elements.sizes.cumsum().tolist()
-            for (name, examples), size, end in zip(found, elements.sizes.tolist(), ends, strict=True):
-                active = Units.bits(elements.values[end - size : end] != 0)
-                step.evidence.units[name] = [Units(size, active, examples, is_from_gradient=True)]
+            for (name, examples), vector in zip(found, elements.vectors(), strict=True):
+                units = Units(len(vector), Units.bits(vector != 0), examples, is_from_gradient=True)
+                step.evidence.units[name] = [units]
 
         step.when_ready(self.sparing(finish), elements)
 
@@ -49,7 +47,8 @@ def _before_relus(graph: Structure) -> Iterator[tuple[tuple[str, ...], tuple[int
     """The parameters of each layer whose output goes nowhere but into a ReLU, and that one's shape."""
     for place, node in enumerate(graph.nodes):
         while node.parameters and len(graph.users[place]) == 1:
-            user = graph.nodes[place := graph.users[place][0]]
+            [place] = graph.users[place]
+            user = graph.nodes[place]
             if user.operation == "Relu" and user.shape:
                 yield node.parameters, user.shape
             if user.operation not in _KEEPING_UNITS or user.parameters:

@@ -32,9 +32,8 @@ class Replicas(Signal):
         if all(count == 1 for count, _ in copies):
             return
         given = zip(inventory.weights(indices), copies, strict=True)
-        measurement = measure(
-            [sharding.own_part(weight) if count > 1 else None for weight, (count, _) in given]
-        )
+        shared = [sharding.own_part(weight) if count > 1 else None for weight, (count, _) in given]
+        measurement = measure(shared)
         factors = np.array([1 - 1 / count if is_first else -1 / count for count, is_first in copies])
 
         @np.errstate(all="ignore")

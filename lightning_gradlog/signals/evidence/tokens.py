@@ -26,10 +26,7 @@ def compare_tokens(
     targets, counted = targets.reshape(shape), counted.reshape(shape)
     offsets = [_offset(targets, counted, each) for each in inputs]
     # Positions and segments have embeddings too, but their rows are much alike.
-    ranks = [
-        (offset is not None, each.var(axis=0).sum()) for offset, each in zip(offsets, inputs, strict=True)
-    ]
-    best = ranks.index(max(ranks))
+    best = max(range(len(inputs)), key=lambda n: (offsets[n] is not None, inputs[n].var(axis=0).sum()))
     tokens = inputs[best]
     if attended is not None and attended.shape != tokens.shape:
         attended = None
