@@ -163,23 +163,15 @@ def _leaving_no_trace(model: nn.Module, device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(sandbox(model, device, weights=True))
-        stack.enter_context(_unrecorded(model))
+        # A recorder that is at work must not take these passes for its training's.
+        backward = inspect.unwrap(torch.autograd.backward)
+        bypass = Wrapper(torch.autograd, "backward", lambda _, *args, **kwargs: backward(*args, **kwargs))
+        stack.callback(bypass.remove)
+        stack.enter_context(without_our_hooks(model))
         EagerMode.hold()
         stack.callback(EagerMode.release)
         stack.callback(on_backward(set_aside, lambda _: None).remove)
         yield
-
-
-@contextmanager
-def _unrecorded(model: nn.Module) -> Iterator[None]:
-    """A recorder that is at work must not take these passes for its training's."""
-    backward = inspect.unwrap(torch.autograd.backward)
-    bypass = Wrapper(torch.autograd, "backward", lambda _, *args, **kwargs: backward(*args, **kwargs))
-    try:
-        with without_our_hooks(model):
-            yield
-    finally:
-        bypass.remove()
 
 
 def _trial(model: nn.Module, batch: Any, loss: LossFunction | None, device: torch.device) -> Trial:

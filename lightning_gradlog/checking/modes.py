@@ -99,4 +99,4 @@ def _distance(one: Tensor, other: Tensor) -> float:
     difference, spread = float((one - other).square().mean().sqrt()), float(one.std(correction=0))
     if difference and not spread > 0:
         raise NotChecked("needs predictions that differ from each other")
-    return difference and difference / spread
+    return difference / spread if difference else 0.0

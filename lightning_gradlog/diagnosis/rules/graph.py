@@ -123,8 +123,9 @@ class Broadcast(GraphRule):
         pairings += _outer_products(graph, seen.evidence.factors)
         # A loss that also compares predictions with each other, such as an energy distance, means it.
         paired = [graph.nodes[pairing.place] for pairing in pairings]
-        compares_predictions = any(node.operation in _DIFFERENCES and node.sources[1:] for node in paired)
-        for place, source, own, whole in () if compares_predictions else pairings:
+        if any(node.operation in _DIFFERENCES and node.sources[1:] for node in paired):
+            pairings = []
+        for place, source, own, whole in pairings:
             node = graph.nodes[place]
             later = {graph.nodes[after].operation for after in graph.downstream([place])}
             is_meant = source.operation == "Unsqueeze" or not later <= _AVERAGING

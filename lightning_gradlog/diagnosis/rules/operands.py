@@ -203,13 +203,12 @@ class Predictions(TermRule):
                 continue
             is_regression = term.loss == "regression"
             unit = wanted.variation if is_regression else 1
+            is_alike = made.variation < self.LITTLE_VARIATION * unit
             factor = wanted.rms / made.rms if made.rms else 1
             is_large = wanted.rms > self.USUAL_SIZES[1] and factor > self.FAR
             is_small = wanted.rms < self.USUAL_SIZES[0] and factor < 1 / self.FAR
             if is_regression and (is_large or is_small):
                 reports["scale"] = Report(self.OFF_SCALE, facts={"factor": factor})
-            elif made.variation < self.LITTLE_VARIATION * unit and (
-                is_regression or term.activation != "Sigmoid"
-            ):
+            elif is_alike and (is_regression or term.activation != "Sigmoid"):
                 reports["alike"] = Report(self.ALL_ALIKE)
         return list(reports.values())

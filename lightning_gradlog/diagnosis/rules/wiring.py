@@ -16,6 +16,7 @@ _CUTS = {
     "no_grad": "{cut!r} ran under torch.no_grad().",
     "called": "{cut!r} ran, but is cut off from the loss: look after it for a .detach() or an unused result.",
 }
+_NOT_IN_USE = "{unused} did not run, which is normal for an expert or a task that is not in use."
 _UNKNOWN_CUT = "Look for a .detach(), a torch.no_grad() or an unused layer on the way to the loss."
 
 
@@ -96,14 +97,10 @@ class NoGrad(Rule):
             cut = last.rpartition(".")[0] or last
             remarks.append(_CUTS[forwards[last]])
         if unused and report.cause is self.CUT_OFF:
-            remarks.append(
-                "{unused} did not run, which is normal for an expert or a task that is not in use."
-            )
+            remarks.append(_NOT_IN_USE)
         elif unused:
-            remarks.append(
-                "{unused} was never called." if len(unused) == 1 else "{unused} were never called."
-            )
-        facts = {"cut": cut, "unused": unused}
+            remarks.append("{unused} {were} never called.")
+        facts = {"cut": cut, "unused": unused, "were": "was" if len(unused) == 1 else "were"}
         return report._replace(facts=facts, remarks=remarks or [_UNKNOWN_CUT], modules=modules)
 
 

@@ -74,10 +74,8 @@ class ZeroGrad(Rule):
             return [Report(self.ALL_LEARNED if any_of(self.had_signal) else self.NOTHING_TO_LEARN)]
         zero = seen.layers.named(matrices & ~is_live)
         # A step that leaves a layer out, as LayerDrop does, says nothing about it.
-        index = seen.layers.index
-        paused = {
-            name: self.streaks[name] for name in self.streaks if name in index and not matrices[index[name]]
-        }
+        left_out = seen.layers.named(~matrices)
+        paused = {name: self.streaks[name] for name in left_out if name in self.streaks}
         self.streaks = paused | extended(self.streaks, zero, seen.step)
         stuck = sorted(name for name, (_, length) in self.streaks.items() if length >= self.STUCK_AFTER)
         if not self._last or self._last[0] != stuck:
@@ -146,9 +144,8 @@ def _advice(name: str, since: int, seen: Observation) -> tuple[str, dict[str, An
         return "Its input is all zeros: the ReLU units after {before!r} are dead. " + remedy, facts
     live = structure.downstream(structure.nodes_of(seen.layers.named(seen.has_grad & (seen.rms > 0))))
     after = structure.downstream(places)
-    suspects = structure.operations_among(
-        sorted(after - live) + sorted(after & live)[:_SUSPECTS_PAST_A_JOIN], _FLAT
-    )
+    nearby = sorted(after - live) + sorted(after & live)[:_SUSPECTS_PAST_A_JOIN]
+    suspects = structure.operations_among(nearby, _FLAT)
     if not suspects:
         return "Look just after it for a product with zero, a mask, or weights that all start at zero.", {}
     hint = " A high learning rate can kill ReLUs." if "Relu" in suspects else ""

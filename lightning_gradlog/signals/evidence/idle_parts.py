@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...diagnosis.evidence import Parts
 from ...model.selection import Selection
+from ...schema import Mask
 from ...step.reading import Reading
 from ...step.signal import Signal
 from ...step.step import Step
@@ -31,25 +32,24 @@ class IdleParts(Signal):
 
     def select(self, selection: Selection) -> None:
         super().select(selection)
-        self._watched: dict[int, set[int]] = {}
-        self._woken: dict[int, set[int]] = {}
+        self._silent: dict[int, Mask] = {}  # The parts that are zero since the last sample.
         self._look: tuple[list[Part], Measurement] | None = None
 
     def with_gradients(self, reading: Reading, may_be_due: bool) -> None:
         self._look = None
-        if not self._watched:
+        if not self._silent:
             return
+        watched = [index for index, is_silent in self._silent.items() if is_silent.any()]
         inventory, parts = self.selection.inventory, []
         views: list[Tensor] = []
-        for index, gradient in zip(self._watched, inventory.gradients(self._watched), strict=True):
+        for index, gradient in zip(watched, inventory.gradients(watched), strict=True):
             if gradient is None:
                 continue
             split = self.selection.splits[index]
             for first, values in inventory.slabs(index, gradient, sharding.own_part(gradient), split):
-                held = range(first, first + values.shape[0])
-                for part in self._watched[index].intersection(held):
-                    parts.append((index, part))
-                    views.append(values.select(0, part - first))
+                for place in np.flatnonzero(self._silent[index][first : first + len(values)]).tolist():
+                    parts.append((index, first + place))
+                    views.append(values.select(0, place))
         if views:
             self._look = parts, measure_norms(views)
 
@@ -64,11 +64,8 @@ class IdleParts(Signal):
         if step.totals.skipped:
             return
         for index, part in compress(parts, (norms.squares() != 0).tolist()):
-            if part in self._watched.get(index, ()) and step.inventory.names[index] in step.part.layers.index:
-                self._woken.setdefault(index, set()).add(part)
-                self._watched[index].remove(part)
-                if not self._watched[index]:
-                    del self._watched[index]
+            if index in self._silent and step.inventory.names[index] in step.part.layers.index:
+                self._silent[index][part] = False
 
     def _conclude(self, step: Step) -> None:
         """With shards, this is a collective. All ranks know which parts are zero, as those are merged."""
@@ -77,21 +74,19 @@ class IdleParts(Signal):
         splits, ranks = step.selection.splits, self.loop.ranks
         tables = step.reading.by_part(step.trainable_indices)
         tables = {index: table for index, table in tables.items() if table[0, SEEN]}
+        before = {index: self._silent.pop(index) for index in step.part.indices if index in self._silent}
         zeros, woken = {}, []
         for index, table in tables.items():
             if not table[:, ABS_SUM].all():
                 zeros[index] = table[:, ABS_SUM] == 0
-                woken.append(np.isin(np.arange(len(table)), list(self._woken.get(index, ()))))
+                woken.append(~before.get(index, zeros[index]))
         if woken and step.inventory.is_sharded and ranks.size > 1:
             anywhere = ranks.reduce(np.concatenate(woken).astype(float), dist.ReduceOp.MAX) > 0
             woken = np.split(anywhere, np.cumsum(list(map(len, woken)))[:-1])
-        for index in step.part.indices:
-            self._watched.pop(index, None)
-            self._woken.pop(index, None)
         found = {}
         for (index, is_zero), was_woken in zip(zeros.items(), woken, strict=True):
             found[step.inventory.names[index]] = Parts(splits[index].noun, is_zero, was_woken)
             if self.options.guard:
-                self._watched[index] = set(np.flatnonzero(is_zero).tolist())
+                self._silent[index] = is_zero.copy()
         if tables:
             step.evidence.idle_parts = found

@@ -106,10 +106,11 @@ class Operands(Signal):
         if term.activation in ("Log", "LogSoftmax") and scores.dim() > 1:
             totals = look.copy(thinned(scores, _MOST_LABELS, whole=1).float().logsumexp(1))
 
-        behind = _fitting(operands.tokens_behind(comparison.function, labels.numel()), labels)
-        in_batch = [] if any(map(operands.is_shift, functions)) else _fitting(self._batch_tokens(), labels)
-        inputs = [look.copy(tokens, _MOST_LABELS) for tokens in behind or in_batch]
-        is_direct = bool(behind)
+        candidates = _fitting(operands.tokens_behind(comparison.function, labels.numel()), labels)
+        is_direct = bool(candidates)
+        if not (is_direct or any(map(operands.is_shift, functions))):
+            candidates = _fitting(self._batch_tokens(), labels)
+        inputs = [look.copy(tokens, _MOST_LABELS) for tokens in candidates]
         mask = self._in_batch("attention_mask") if inputs else None
         attended = None if mask is None else look.copy(mask, _MOST_LABELS)
         ends = [end for end in self._end_tokens() if end < scores.shape[1]] if inputs else []
@@ -174,7 +175,8 @@ def _bare_term(comparison: Comparison) -> Term:
 
 
 def _over_values(look: _Look, comparison: Comparison) -> Callable[[], Term]:
-    bare, sign, (low, high) = _bare_term(comparison), comparison.sign, operands.range_of(comparison.maker)
+    bare, sign = _bare_term(comparison), comparison.sign
+    low, high = operands.range_of(comparison.maker)
     tensors = comparison.predictions, comparison.targets, comparison.difference
     predictions, targets, difference = (None if each is None else look.copy(each) for each in tensors)
     totals = None
@@ -188,7 +190,8 @@ def _over_values(look: _Look, comparison: Comparison) -> Callable[[], Term]:
             made = predictions.values
             outside = float((np.abs(made - 0.5) > 0.51).mean())
             term = term._replace(predictions=Values.of(made, predictions.shape), outside=outside)
-            wanted = made - sign * difference.values if difference else wanted
+            if difference:
+                wanted = made - sign * difference.values
         if wanted is None:
             return term
         values = Values.of(wanted, predictions.shape if predictions else wanted.shape)
