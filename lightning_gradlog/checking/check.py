@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..diagnosis.diagnosis import NEEDS_TRAINING, Diagnosis
-from ..diagnosis.rule import Sight
+from ..diagnosis.rule import Setup
 from ..graph.walk import sources_of, walk_back
 from ..notices import counted, say
 from ..schema import FINDING_COLUMNS, Check, Finding
@@ -88,7 +88,7 @@ def check(model: nn.Module, batch: Any, loss: LossFunction | None = None) -> Che
         optimizers = stand_in.attach_trainer(model)
         trial = _trial(model, batch, loss, device)
         seen = first_step(trial, optimizers)
-        diagnosis = Diagnosis(Sight("check", optimizers=bool(optimizers), has_rivals=len(optimizers) > 1))
+        diagnosis = Diagnosis(Setup("check", optimizers=bool(optimizers), has_rivals=len(optimizers) > 1))
         diagnosis.observe(0, seen)
         is_finite = math.isfinite(seen.loss or 0) and not seen.evidence.alarm.is_nonfinite
         results = _probe(trial) if is_finite else dict.fromkeys(PROBES, _NOT_FINITE)

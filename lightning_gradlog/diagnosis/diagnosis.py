@@ -6,9 +6,9 @@ from typing import Any
 from ..notices import warn
 from ..schema import SEVERITIES, Check, Finding
 from .evidence import Crash, Event, Observation
-from .history import LossHistory, Pace
+from .history import LossHistory, RunawayRate
 from .record import Case, Record
-from .rule import Cause, Rule, Sight
+from .rule import Cause, Rule, Setup
 from .rules import HIDES, HIDES_IN_ITS_LAYERS, RULES
 from .rules.nonfinite import NonFinite
 from .saving import as_builtins, restored
@@ -27,7 +27,7 @@ class _Optimizer:
 
     def __init__(self, saved: Mapping[str, Any]) -> None:
         self.losses = restored(LossHistory(), saved.get("losses", {}))
-        self.pace = restored(Pace(), saved.get("pace", {}))
+        self.runaway = restored(RunawayRate(), saved.get("pace", {}))
         self.records: dict[str, Record] = {}
         self.running: list[Record] = []
         self.graph: Structure | None = None
@@ -43,12 +43,12 @@ class Diagnosis:
     """
 
     def __init__(
-        self, sight: Sight, state: Mapping[str, Any] | None = None, step: int = 0, ignore: Sequence[str] = ()
+        self, setup: Setup, state: Mapping[str, Any] | None = None, step: int = 0, ignore: Sequence[str] = ()
     ) -> None:
         state = state or {"optimizers": [], "spoiled_at": None}
-        self._sight = sight
+        self._setup = setup
         self._ignore = ignore
-        self._unable = {kind.id: _why_unable(kind, sight) for kind in RULES}
+        self._unable = {kind.id: _why_unable(kind, setup) for kind in RULES}
         self._added: list[Case] = []
         self._has_changed = True
         self._optimizers: list[_Optimizer] = []
@@ -68,7 +68,7 @@ class Diagnosis:
         alarm = seen.evidence.alarm
         if not (alarm.is_nonfinite or seen.skipped):
             own.losses.add(seen.loss)
-            own.pace.add(seen)
+            own.runaway.add(seen)
             self._judge(own.running, optimizer, seen)
         elif self._spoiled_at is None:
             self._judge([record for record in own.running if record.rule.sees_nonfinite], optimizer, seen)
@@ -118,7 +118,7 @@ class Diagnosis:
         """For each rule, whether it has run, and if not, why."""
         reasons = {kind.id: kind.needs for kind in RULES}
         for record in self._records():
-            needed = 1 if self._sight.front_end == "check" else record.rule.verdicts_needed
+            needed = 1 if self._setup.front_end == "check" else record.rule.verdicts_needed
             if record.verdicts >= needed:
                 reasons[record.rule.id] = ""
         reasons |= {rule: reason for rule, reason in self._unable.items() if reason}
@@ -136,7 +136,7 @@ class Diagnosis:
         for each in self._optimizers:
             rules = {rule: record.state() for rule, record in each.records.items()}
             optimizers.append(
-                {"losses": as_builtins(each.losses), "pace": as_builtins(each.pace), "rules": rules}
+                {"losses": as_builtins(each.losses), "pace": as_builtins(each.runaway), "rules": rules}
             )
         return {"optimizers": optimizers, "spoiled_at": self._spoiled_at}
 
@@ -150,7 +150,7 @@ class Diagnosis:
         own = _Optimizer(saved)
         for kind in RULES:
             if kind.is_per_optimizer or not self._optimizers:
-                rule = kind(self._sight, own.losses, own.pace)
+                rule = kind(self._setup, own.losses, own.runaway)
                 own.records[kind.id] = Record(rule, self._ignore, saved.get("rules", {}).get(kind.id, {}))
             own.running.append(own.records.get(kind.id) or self._optimizers[0].records[kind.id])
         self._optimizers.append(own)
@@ -209,9 +209,9 @@ class Diagnosis:
             self._fail(case.rule, "has failed to describe a finding", error)
 
 
-def _why_unable(kind: type[Rule], sight: Sight) -> str:
-    is_lacking = kind.requires is not None and not getattr(sight, kind.requires)
-    if sight.front_end == "check" and (is_lacking or not kind.settles_one_batch):
+def _why_unable(kind: type[Rule], setup: Setup) -> str:
+    is_lacking = kind.requires is not None and not getattr(setup, kind.requires)
+    if setup.front_end == "check" and (is_lacking or not kind.settles_one_batch):
         return NEEDS_TRAINING
     return f"needs {_REMEDIES[str(kind.requires)]}" if is_lacking else ""
 

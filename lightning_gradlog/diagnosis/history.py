@@ -73,7 +73,7 @@ class LossHistory:
 
 
 @dataclass
-class Pace:
+class RunawayRate:
     """The first learning rate that has thrown the weights far from where they were, if any, and by when."""
 
     runaway_rate: float | None = None

@@ -148,7 +148,7 @@ class Record:
         return case
 
     def _overdue(self, report: Report, step: int) -> list[str]:
-        if self.rule.sight.front_end == "check":
+        if self.rule.setup.front_end == "check":
             return list(report.subjects)
         if report.waits:
             return []
@@ -192,7 +192,7 @@ class Record:
             facts["when"] = occasion.when
         modules = list(report.modules) or as_modules(report.subjects, among)
         facts |= {"name": modules[0], "modules": modules, "tensors": len(report.subjects), **report.facts}
-        renderer = Renderer(self.rule.sight.front_end, facts)
+        renderer = Renderer(self.rule.setup.front_end, facts)
         return modules[0], renderer.render(report.cause.words, *report.remarks, report.cause.advice)
 
     def _followed_up(self, due: Sequence[Case], step: int) -> list[Case]:

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from .evidence import Event, Observation
-from .history import LossHistory, Pace
+from .history import LossHistory, RunawayRate
 from .saving import NOT_SAVED
 from .words import FrontEnd, Words
 
 WITHDRAWN = ""
 
 
-class Sight(NamedTuple):
-    """What a run lets the rules see, and what they should know of it.
+class Setup(NamedTuple):
+    """How a run is set up: what it lets the rules see, and what they should know of it.
 
     Attributes:
         front_end: Under `check` there is only one batch, so nothing waits.
@@ -105,7 +105,7 @@ class Rule:
     Attributes:
         reads: What `judge` is given after the observation: `loss`, `new_graph`, or a field of `Evidence`. It
             is not called for a step that lacks this.
-        requires: The field of `Sight` without which it cannot run at all.
+        requires: The field of `Setup` without which it cannot run at all.
         needs: Why it has not run, as long as it has given fewer verdicts than `verdicts_needed`.
         settles_one_batch: It runs under `check` too.
         sees_nonfinite: It is also shown the first step with NaN, and steps that are skipped.
@@ -123,9 +123,9 @@ class Rule:
     stops_at_warning: ClassVar[bool] = False
     is_per_optimizer: ClassVar[bool] = True
 
-    sight: Sight = field(metadata=NOT_SAVED)
+    setup: Setup = field(metadata=NOT_SAVED)
     losses: LossHistory = field(metadata=NOT_SAVED)
-    pace: Pace = field(metadata=NOT_SAVED)
+    runaway: RunawayRate = field(metadata=NOT_SAVED)
 
     def __init_subclass__(cls) -> None:
         dataclass(cls)

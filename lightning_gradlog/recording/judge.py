@@ -10,7 +10,7 @@ from typing import Any
 from ..diagnosis.diagnosis import Diagnosis
 from ..diagnosis.evidence import EmptyStep
 from ..diagnosis.old_checkpoints import diagnosis_state_in
-from ..diagnosis.rule import Sight
+from ..diagnosis.rule import Setup
 from ..schema import Finding
 from ..step.loop import Loop
 from ..step.step import Step
@@ -35,10 +35,10 @@ class Judge:
     """
 
     def __init__(
-        self, loop: Loop, sight: Sight, ignore: Sequence[str], start: Start, write: Callable[[Step], None]
+        self, loop: Loop, setup: Setup, ignore: Sequence[str], start: Start, write: Callable[[Step], None]
     ) -> None:
         self._loop, self._write = loop, write
-        self.diagnosis = Diagnosis(sight, diagnosis_state_in(start.state), start.step, ignore)
+        self.diagnosis = Diagnosis(setup, diagnosis_state_in(start.state), start.step, ignore)
         as_of_release_0_2 = start.state.get("signals", {}).get("Steps", [])
         tallies = start.state.get("tallies") or as_of_release_0_2
         self.step_table = StepTable(loop.max_norm if loop.clips_as_told else None, tallies)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..diagnosis.rule import Sight
+from ..diagnosis.rule import Setup
 from ..options import Options
 from ..schema import STEPS, Records
 from ..step.loop import Loop
@@ -34,7 +34,7 @@ class Logbook:
 
     def __init__(self, options: Options, loop: Loop, start: Start, measurer: Measurer) -> None:
         self._options, self._loop, self._start, self._measurer = options, loop, start, measurer
-        self.judge = Judge(loop, self._sight(), options.ignore, start, self.write)
+        self.judge = Judge(loop, self._setup(), options.ignore, start, self.write)
         self.messages = Messages(options, measurer.selection, is_rank_zero=loop.ranks.rank == 0)
         self.writer = Writer()
         self.is_open = False
@@ -94,9 +94,9 @@ class Logbook:
             self.messages.warn_of(self.judge.take_news(finished=not failed))
             self.messages.sum_up(self._measurer.selection, metadata, failed, self.writer.paths)
 
-    def _sight(self) -> Sight:
+    def _setup(self) -> Setup:
         options, loop, selection = self._options, self._loop, self._measurer.selection
-        return Sight(
+        return Setup(
             front_end=loop.front_end,
             every_step=self._measurer.sees_every_step,
             optimizers=bool(loop.optimizers()),

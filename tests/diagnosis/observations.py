@@ -6,7 +6,7 @@ from lightning_gradlog.diagnosis.diagnosis import Diagnosis
 from lightning_gradlog.diagnosis.evidence import Evidence, Layers, Observation
 from lightning_gradlog.diagnosis.guard import Guard, Totals
 from lightning_gradlog.diagnosis.old_checkpoints import diagnosis_state_in, guard_state_in
-from lightning_gradlog.diagnosis.rule import Sight
+from lightning_gradlog.diagnosis.rule import Setup
 
 HEALTHY = {"a.weight": 1, "a.bias": 1, "b.weight": 1, "c.weight": 1, "d.weight": 1}
 
@@ -53,9 +53,9 @@ def totals(seen):
 class Guarded(Diagnosis):
     """The rules with the guard before them, as in a run."""
 
-    def __init__(self, sight, state, start, ignore):
-        super().__init__(sight, diagnosis_state_in(state), start, ignore)
-        self.guard = Guard(sight.every_step, guard_state_in(state), start)
+    def __init__(self, setup, state, start, ignore):
+        super().__init__(setup, diagnosis_state_in(state), start, ignore)
+        self.guard = Guard(setup.every_step, guard_state_in(state), start)
 
     def observe(self, optimizer, seen):
         seen.evidence.alarm = self.guard.take(optimizer, seen.step, totals(seen))
@@ -65,8 +65,8 @@ class Guarded(Diagnosis):
         return {"diagnosis": super().state(), "guard": self.guard.state()}
 
 
-def examined(steps, start=0, state=None, ignore=(), **sight):
-    diagnosis = Guarded(Sight(**sight), state or {}, start, ignore)
+def examined(steps, start=0, state=None, ignore=(), **setup):
+    diagnosis = Guarded(Setup(**setup), state or {}, start, ignore)
     for number, make in enumerate(steps, start):
         diagnosis.observe(0, make(number))
     return diagnosis

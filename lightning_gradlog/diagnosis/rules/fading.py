@@ -118,11 +118,11 @@ class Vanishing(Rule):
         facts = {"ratio": median(of_first), "head": head, "first": steps[0], "healthy": self.RATIO}
         facts |= {"earlier": names[layers[place]], "later": names[layers[place + 1]]}
         since = next(step for step, _, ratio in self.recent if ratio < self.RATIO)
-        is_mild = median(of_front) > self.ALL_BUT_LOST and not self.pace.advice
+        is_mild = median(of_front) > self.ALL_BUT_LOST and not self.runaway.advice
         if squashing and self.was_healthy and is_mild:
             self.recent = []  # Once a window is enough for this walk of the graph.
             return [Report(self.SATURATED, [first], facts, since=since)]
-        return [Report(self.SHRUNK, [first], facts, [self.pace.advice or advice], since)]
+        return [Report(self.SHRUNK, [first], facts, [self.runaway.advice or advice], since)]
 
     def _paths(self, seen: Observation) -> list[_Path]:
         """Those with a gradient at both ends, which are mostly the same as in the step before.

@@ -91,10 +91,10 @@ class LossRising(Rule):
     def _thrown(self, level: float) -> Verdict:
         """A rate that is far too high does its harm before there is a start to compare with."""
         start, peak = self.losses.first[0], max(self.losses.first)
-        if not (self.pace.advice and peak > self.LEAP * start > 0 and level > self.LEARNED * start):
+        if not (self.runaway.advice and peak > self.LEAP * start > 0 and level > self.LEARNED * start):
             return []
         facts = {"start": start, "peak": peak, "level": level}
-        return [Report(self.THROWN, facts=facts, remarks=[self.pace.advice], since=self.pace.step)]
+        return [Report(self.THROWN, facts=facts, remarks=[self.runaway.advice], since=self.runaway.step)]
 
     def _risen(self, window: list[float], since: int, seen: Observation) -> Verdict:
         level = median(window)
@@ -112,7 +112,7 @@ class LossRising(Rule):
         is_sudden = self._is_far(low, lately, lately)
         self.has_run_away |= is_far and (is_sudden or _is_a_classifiers(seen.structure))
         severity, advice = "note", "That is normal if the targets grow, or the task has changed."
-        if self.sight.has_rivals:
+        if self.setup.has_rivals:
             advice = "With several optimizers, that may only mean that another one is winning."
         elif self.has_run_away:
             severity = "warning"
@@ -150,7 +150,7 @@ class LossFlat(Rule):
         losses = self.losses
         if self.since is None:
             self.since = seen.step
-        if not losses.ends_window or self.sight.has_rivals:
+        if not losses.ends_window or self.setup.has_rivals:
             return None
         self.has_fallen = self.has_fallen or bool(losses.has_fallen())
         if losses.count < self.FEWEST_STEPS:

@@ -87,9 +87,9 @@ class NonFinite(Rule):
             if alarm.is_skipped:
                 words = [report.cause.words, *report.remarks, report.cause.advice]
                 report = report._replace(cause=self.SKIPPED, remarks=words)
-            elif self.sight.skips_nonfinite and not alarm.overflows:
+            elif self.setup.skips_nonfinite and not alarm.overflows:
                 report = report._replace(remarks=[*report.remarks, _NEVER_FINITE])
-            if self.sight.could_capture and origin.phase == "batch":
+            if self.setup.could_capture and origin.phase == "batch":
                 report = report._replace(sequel="capture=True names the example.")
             return [with_blame(report, seen, self.culprits)]
         if not seen.skipped:
@@ -138,7 +138,7 @@ class NonFinite(Rule):
             return None
         if not self.last_norm:
             remarks = ["No step had come before, so look at their initialization or the checkpoint."]
-        elif not self.sight.every_step:
+        elif not self.setup.every_step:
             remarks = ["That began since the last sample; guard=True finds the step."]
         else:
             advice = "Look at the optimizer's settings and state, and at code that edits weights."
@@ -147,9 +147,9 @@ class NonFinite(Rule):
         return Report(self.WEIGHTS, [origin.name], remarks=remarks)
 
     def _facts(self, origin: Origin) -> dict[str, Any]:
-        is_clipped = self.sight.is_clipped or self.is_clipped
+        is_clipped = self.setup.is_clipped or self.is_clipped
         next_step = "torch.autograd.detect_anomaly() names the operation."
-        if self.sight.could_replay:
+        if self.setup.could_replay:
             next_step = 'With on_nonfinite="raise", the monitor looks for the operation.'
         return {
             "origin": origin,
@@ -157,7 +157,7 @@ class NonFinite(Rule):
             "first": self.first_norm,
             "last": self.last_norm,
             "remedies": " or a warm-up" if is_clipped else ", a warm-up or gradient clipping",
-            "elsewhere": ", on another rank," if self.sight.several_ranks else ",",
+            "elsewhere": ", on another rank," if self.setup.several_ranks else ",",
             "next_step": next_step,
         }
 

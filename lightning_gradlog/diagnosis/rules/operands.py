@@ -150,7 +150,7 @@ class Targets(TermRule):
             severity = "note" if seen.total_norm > 0 else "warning"  # Another kind of term may be at work.
             what = "a term of the loss" if seen.total_norm > 0 else "the loss"
             reports.append(Report(self.MASKED, facts=facts | {"what": what}, severity=severity))
-        if not self.sight.has_rivals and all(map(_has_constant_targets, terms)):
+        if not self.setup.has_rivals and all(map(_has_constant_targets, terms)):
             reports.append(Report(self.CONSTANT, facts=facts))
         if any(term.has_target_gradient for term in terms):
             reports.append(Report(self.WITH_GRADIENT))

@@ -70,7 +70,7 @@ class DeadParts(Rule):
         by_noun: dict[str, dict[str, _Dead]] = {}
         for name, (since, samples) in streaks.items():
             is_dead = (since != _ACTIVE) & (since <= latest_start)
-            if not self.sight.every_step:
+            if not self.setup.every_step:
                 is_dead &= samples >= _SAMPLES_WITHOUT_GUARD
             if is_dead.any() and not idle_parts[name].is_zero.all():  # A whole tensor has its own rule.
                 dead = _Dead(np.flatnonzero(is_dead).tolist(), len(since), int(since[is_dead].max()))
@@ -98,7 +98,7 @@ class DeadParts(Rule):
             "total": total,
             "numbers": f"{shown}, ..." if len(numbers) > _MOST_NUMBERS else shown,
             "have": "has" if len(numbers) == 1 else "have",
-            "period": period if self.sight.every_step else f"at any sample {period}",
+            "period": period if self.setup.every_step else f"at any sample {period}",
             "others": f" Some are silent in {counted(others, 'more tensor')} too." if others else "",
         }
         return report._replace(facts=facts, modules=[worst])

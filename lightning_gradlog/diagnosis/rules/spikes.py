@@ -71,7 +71,7 @@ class Spike(SpikeRule):
             norm, name, carriers = blame.norm, "", "and overflowed with the loss scale"
         else:
             return []
-        if self.sight.could_capture:
+        if self.setup.could_capture:
             remarks.append("If the loss jumped too, look at that batch: capture=True names the example.")
         elif blame is None:
             remarks.append("If the loss jumped too, look at that batch.")

@@ -94,7 +94,7 @@ class StuckWeights(Rule):
     def judge_event(self, event: Event) -> Verdict:
         """Until the run ends, an idle optimizer may be one that starts late."""
         if not (
-            isinstance(event, Gap) and event.idle and event.batches >= _PATIENCE and self.sight.every_step
+            isinstance(event, Gap) and event.idle and event.batches >= _PATIENCE and self.setup.every_step
         ):
             return None
         self.is_idle = True

@@ -68,13 +68,13 @@ class NoGrad(Rule):
 
     def grade(self, report: Report, seen: Observation) -> str | None:
         """A layer that does not run may be an expert that is not needed, of late or in this one batch."""
-        is_one_batch = self.sight.front_end == "check"
+        is_one_batch = self.setup.front_end == "check"
         if report.cause is self.NEVER_REACHED and not is_one_batch:
             return report.severity
         ways = {self.forwards.get(name, "never") for name in report.subjects} - {"never"}
-        if is_one_batch and self.sight.has_rivals:  # Its turn may come with another batch.
+        if is_one_batch and self.setup.has_rivals:  # Its turn may come with another batch.
             return "note"
-        if is_one_batch and not self.sight.optimizers:  # It may be a teacher, which none would hold.
+        if is_one_batch and not self.setup.optimizers:  # It may be a teacher, which none would hold.
             ways.discard("no_grad")
         is_for_good = seen.step >= self.FOR_GOOD * (report.since or 0)
         return "warning" if ways and is_for_good else "note"

@@ -92,7 +92,11 @@ class ZeroGrad(Rule):
         advice, facts = _advice(modules[0], since, seen)
         if report.cause is self.IDLE and not _has_zero_input(modules[0], seen):
             advice = "That is normal for an expert that gets no examples; otherwise look for dead ReLUs."
-        remarks = ["The same holds for {others} before it." if modules[1:] else "", self.pace.advice, advice]
+        remarks = [
+            "The same holds for {others} before it." if modules[1:] else "",
+            self.runaway.advice,
+            advice,
+        ]
         facts |= {"since": since, "loss": seen.loss, "others": listed(modules[1:], 2)}
         return report._replace(facts=facts, remarks=remarks, modules=modules)
 
@@ -206,4 +210,4 @@ class DeadUnits(Rule):
         if units.is_from_gradient:
             what = Words("ReLU units after {name!r} passed no gradient")
         facts = {"silent": silent, "size": units.size, "examples": units.examples, "what": what}
-        return Report(self.DEAD, [name], facts, [self.pace.advice], since)
+        return Report(self.DEAD, [name], facts, [self.runaway.advice], since)
