@@ -5,6 +5,7 @@ import random
 from collections import deque
 from copy import deepcopy
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -134,6 +135,16 @@ def test_it_leaves_no_trace(fails):
     assert (list(model.seen), model.outputs, outside.grad) == ([], {"train": []}, None)
     assert torch.autograd.backward is backward
     assert list(Path().iterdir()) == []
+
+
+def test_a_batch_of_a_class_of_its_own_stays_as_it_is():
+    def in_place(model, batch):
+        return entropy(model, (batch.inputs.mul_(2), batch.labels))
+
+    inputs, labels = table()
+    batch = SimpleNamespace(inputs=inputs.clone(), labels=labels)
+    check(mlp(), batch, in_place)
+    assert torch.equal(batch.inputs, inputs)
 
 
 @pytest.fixture(params=["lightning.pytorch", "pytorch_lightning"])

@@ -197,3 +197,11 @@ def test_a_tracked_output_shows_a_forward_nan_that_the_loss_does_not_use():
     assert_only(
         found, "nonfinite", "net.root", "but it arose in the forward pass, where the output of 'net.root'"
     )
+
+
+def test_a_tensor_of_the_batch_that_cannot_be_read_does_not_end_the_log_at_a_nan():
+    data = [(*batch, torch.ones(3, device="meta")) for batch in DATA]
+    module = learner(if_marked(root_of_zero))
+    module.transfer_batch_to_device = lambda batch, *_: batch
+    assert_only(alarms(module, data), "nonfinite", "net.b.weight", "At step 3")
+    assert read("log").steps.index.max() == 5

@@ -92,11 +92,8 @@ class ZeroGrad(Rule):
         advice, facts = _advice(modules[0], since, seen)
         if report.cause is self.IDLE and not _has_zero_input(modules[0], seen):
             advice = "That is normal for an expert that gets no examples; otherwise look for dead ReLUs."
-        remarks = [
-            "The same holds for {others} before it." if modules[1:] else "",
-            self.runaway.advice,
-            advice,
-        ]
+        others = "The same holds for {others} before it." if modules[1:] else ""
+        remarks = [others, self.runaway.advice, advice]
         facts |= {"since": since, "loss": seen.loss, "others": listed(modules[1:], 2)}
         return report._replace(facts=facts, remarks=remarks, modules=modules)
 
