@@ -100,6 +100,31 @@ sys.exit(7)
     assert re.fullmatch(r"gradlog: see .*gradients-net.*\.xlsx", where)
 
 
+def test_modules_that_share_an_optimizer_go_by_their_variables_and_no_more_than_20_models_get_a_log():
+    script = """
+def train_apart(encoder, activation, decoder):
+    optimizer = torch.optim.SGD([*encoder.parameters(), *decoder.parameters()], 0.1)
+    for x, y in batches(3):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(decoder(activation(encoder(x))), y).backward()
+        optimizer.step()
+
+train_apart(*mlp())
+train(nn.Linear(4, 3), batches(1))
+for _ in range(21):
+    train(mlp(), batches(1))
+"""
+    output = gradlog_run(PLAIN + script, *OPTIONS, "--include", "*coder*", "--include", "fc*")
+    paths = list_runs("gradlog")["path"]
+    frame = read(paths[0]).frame
+    assert set(frame["name"].str.partition(".")[0]) == {"encoder", "decoder"}
+    frame["name"] = frame["name"].replace({"encoder": "fc1", "decoder": "fc2"}, regex=True)
+    by_name = {step: dict(sorted(named.items())) for step, named in expected(3).items()}
+    assert_rows(frame.sort_values(["global_step", "name"]), by_name)
+    assert output.count("This training goes on without a gradient log. No parameter matches") == 1
+    assert (len(paths), output.count("has trained 20 models")) == (19, 1)
+
+
 def test_lightning_and_hugging_face_get_their_callbacks_and_nothing_is_logged_twice():
     script = (
         """

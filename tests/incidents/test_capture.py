@@ -5,7 +5,7 @@ import json
 import random
 import re
 import threading
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -393,6 +393,53 @@ def test_a_plain_loop_names_an_input_with_nan_also_if_that_spreads_to_all_rows(l
     with GradientRecorder(model, capture=True, excel=False, **SKIP) as recorder:
         plain(model, examples(160, nan=[137]))
     assert recorder.run.incidents["indices"].tolist() == [[137]]
+
+
+class WithLoss(nn.Module):
+    """It is called as Hugging Face's models are."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = net()
+
+    def forward(self, x, y):
+        prediction = self.net(x)
+        return {"loss": F.mse_loss(prediction, y), "prediction": prediction}
+
+
+def train_by_keywords(model, call):
+    optimizer = adam(model)
+    data = [{"x": x, "y": y} for x, y in examples(240, spikes=[237])]
+    with GradientRecorder(model, capture=True, excel=False) as recorder:
+        for batch in DataLoader(data, 8):
+            optimizer.zero_grad()
+            call(**batch)["loss"].backward()
+            optimizer.step()
+    return recorder.run
+
+
+def test_a_plain_loop_names_the_example_of_a_model_that_takes_keywords_and_returns_its_loss():
+    model = WithLoss()
+    assert train_by_keywords(model, model).incidents["indices"].tolist() == [[237]]
+
+
+def test_a_plain_loop_that_never_calls_the_model_itself_is_told_why_nobody_is_named():
+    model = WithLoss()
+    assert "no call of the model itself was seen" in message(train_by_keywords(model, model.forward))
+
+
+def test_a_step_that_raises_when_it_runs_again_blames_nobody_and_harms_nothing():
+    calls = count()
+
+    def loss(model, batch):
+        if next(calls) == 30:
+            raise KeyError("used up")
+        return mse(model, batch)
+
+    loader = DataLoader(examples(240, spikes=[237]), 8)
+    module = Module(net(), loss, adam)
+    assert "running it again has raised KeyError('used up')" in message(captured(loader, module))
+    assert_same(module.state_dict(), train(loader).state_dict())
 
 
 def test_a_plain_loop_blames_nobody_for_a_target_that_its_loss_spreads_to_all_rows():

@@ -254,6 +254,14 @@ def test_gradients_that_are_clipped_by_assigning_them_do_not_pass_for_unclipped_
     assert len(caught) == 1
 
 
+def test_the_loss_of_a_step_with_very_many_micro_batches_is_their_sum():
+    net, (batch,) = mlp(), batches(1)
+    expected = mse(net, batch).item()
+    with recorder(net) as log:
+        train(net, sgd(net), [[batch] * 1030])
+    assert log.run.steps["loss"].tolist() == pytest.approx([expected], rel=1e-5)
+
+
 def test_a_loop_that_calls_step_only_now_and_then_is_told():
     net = mlp()
     optimizer = sgd(net)

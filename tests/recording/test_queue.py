@@ -174,6 +174,19 @@ def test_steps_wait_for_a_quarter_of_a_second_or_50_steps_at_most(lengths, monke
     assert max(lengths) == most
 
 
+def test_a_flush_from_within_our_own_work_is_made_up_for_in_the_same_step(monkeypatch):
+    watcher, measure, on_disk = monitor(), Measurer.measure, []
+
+    def interrupted(own, *arguments):
+        if own.schedule.step == 2:
+            watcher.flush()
+        return measure(own, *arguments)
+
+    monkeypatch.setattr(Measurer, "measure", interrupted)
+    fit(Module(), batches(5), watcher, At(4, lambda _: on_disk.extend(read("log").frame["global_step"])))
+    assert on_disk == [0] * 4 + [1] * 4 + [2] * 4
+
+
 def test_a_checkpoint_from_within_our_own_work_keeps_the_waiting_steps(monkeypatch):
     """As when SLURM's signal arrives while a gradient is measured."""
     module, data, measure = Module(), batches(1) * 9, Measurer.measure

@@ -134,6 +134,20 @@ def test_any_layout_and_dtype_is_measured_by_its_values(check):
     assert not repeated.is_coalesced()
 
 
+@pytest.mark.filterwarnings("ignore:.*(prototype|quantize|deprecated)")
+def test_nested_quantized_and_mkldnn_tensors_are_measured_by_their_values():
+    values = torch.arange(-4.0, 8).view(4, 3) / 2
+    tensors = [
+        torch.nested.nested_tensor([values[:1], values[1:]], layout=torch.jagged),
+        torch.nested.nested_tensor([values[:1], values[1:]]),
+        torch.quantize_per_tensor(values, 0.5, 3, torch.qint8),
+    ]
+    if torch.backends.mkldnn.is_available():
+        tensors.append(values.to_mkldnn())
+    for row in as_rows(measure(tensors).table):
+        assert_statistics(row, values)
+
+
 def test_many_tensors_of_all_sizes_keep_their_own_numbers(check):
     sizes = [
         *range(1, 300, 7),
