@@ -2,7 +2,6 @@
 
 import importlib.util
 import multiprocessing
-import os
 import statistics
 import sys
 import time
@@ -18,6 +17,7 @@ from benchmarks import models
 from benchmarks.overhead import trainer
 from benchmarks.timing import kernels, on_kernel, quietly, race, seconds, table, verdict
 from lightning_gradlog import GradientRecorder
+from lightning_gradlog.tensors import kernels as kernel_choice
 
 MODELS = {"ResNet-18": models.resnet18, "GPT-2": models.gpt2, "1,000 tensors": models.small_tensors}
 
@@ -143,7 +143,7 @@ def kilobytes(field):
 
 
 def _peak_growth(kernel, dtype):
-    os.environ["GRADLOG_KERNEL"] = kernel
+    kernel_choice.WANTED = kernel
     for size in (1000, 250_000_000):  # The first round loads the code.
         net = torch.nn.Linear(size, 1, bias=False, dtype=dtype)
         net.weight.grad = torch.ones_like(net.weight)

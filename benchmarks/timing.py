@@ -1,12 +1,13 @@
 """Timing rivals in turns, so that a change in the machine's speed hits them all alike."""
 
 import io
-import os
 import statistics
 import time
 from contextlib import contextmanager, redirect_stdout
 
 import torch
+
+from lightning_gradlog.tensors import kernels as kernel_choice
 
 
 def kernels(device):
@@ -41,10 +42,8 @@ def race(rivals, budget=1.5, rounds=(3, 40)):
 
 def on_kernel(kernel, work):
     def run():
-        os.environ["GRADLOG_KERNEL"] = kernel
-        result = work()
-        del os.environ["GRADLOG_KERNEL"]
-        return result
+        kernel_choice.WANTED = kernel
+        return work()
 
     return run
 

@@ -33,7 +33,7 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
 @pytest.fixture
 def as_on_cuda(monkeypatch):
     """CPU tensors take the branches that CUDA's take, so steps between samples are judged late."""
-    monkeypatch.setenv("GRADLOG_KERNEL", "torch")
+    monkeypatch.setattr("lightning_gradlog.tensors.kernels.WANTED", "torch")
     monkeypatch.setattr("lightning_gradlog.tensors.devices.is_host", lambda device: False)
     monkeypatch.setattr("lightning_gradlog.tensors.devices.is_cuda", lambda device: True)
 
@@ -52,7 +52,7 @@ def kernel(request, monkeypatch):
     if request.param == "numba":
         pytest.importorskip("numba")
     elif request.param == "torch":
-        monkeypatch.setenv("GRADLOG_KERNEL", "torch")
+        monkeypatch.setattr("lightning_gradlog.tensors.kernels.WANTED", "torch")
     else:
         request.getfixturevalue("as_on_cuda")
     return request.param
@@ -62,7 +62,7 @@ def kernel(request, monkeypatch):
 def triton(device, monkeypatch):
     """The Triton kernel, which must not fall back."""
     pytest.importorskip("triton")
-    monkeypatch.setenv("GRADLOG_KERNEL", "triton")
+    monkeypatch.setattr("lightning_gradlog.tensors.kernels.WANTED", "triton")
     return importlib.import_module("lightning_gradlog.tensors.kernel_triton")
 
 

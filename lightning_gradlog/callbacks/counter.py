@@ -124,8 +124,10 @@ class StepCounter:
 
     def index_of(self, optimizer: Optimizer) -> int | None:
         """None if it is not one of the Trainer's, or if this step of it has been counted."""
-        known = (index for index, each in enumerate(self.trainer.optimizers) if each is optimizer)
-        return None if optimizer is self._uncounted else next(known, None)
+        for index, each in enumerate(self.trainer.optimizers):
+            if each is optimizer and each is not self._uncounted:
+                return index
+        return None
 
     def begin_step(self) -> None:
         self._begun_at, self._has_batch_gradients = self.step, False

@@ -1,5 +1,7 @@
 """What differs between devices, and copies to and from one that do not wait for its queue."""
 
+from functools import cache
+
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from ..schema import Floats
 
 
+@cache  # torch builds the text of `type` anew each time.
 def is_host(device: torch.device) -> bool:
     return device.type == "cpu"
 

@@ -17,6 +17,9 @@ from . import devices, kernel_torch
 from .measurement import ALL, Measurement, Rows
 from .moments import BINS, SQUARES
 
+# Read once: a look at the environment costs a small model more than measuring it.
+WANTED = os.environ.get("GRADLOG_KERNEL")
+
 _CPU = torch.device("cpu")
 _FOR_TRITON = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -39,10 +42,9 @@ class Kernel(Protocol):
 
 def choose(dtype: torch.dtype, device: torch.device, with_bins: bool) -> Kernel:
     """For tensors whose values lie one after another."""
-    wanted = os.environ.get("GRADLOG_KERNEL")
-    if wanted == "triton" and devices.is_cuda(device) and dtype in _FOR_TRITON:
+    if WANTED == "triton" and devices.is_cuda(device) and dtype in _FOR_TRITON:
         return _checked("triton", dtype, device, False)
-    if wanted != "torch" and dtype is torch.float32 and device == _CPU:
+    if WANTED != "torch" and dtype is torch.float32 and device == _CPU:
         return _checked("numba", dtype, device, with_bins)
     return kernel_torch
 

@@ -42,7 +42,7 @@ from lightning_gradlog import (
 )
 from lightning_gradlog.recording.session import Session
 from lightning_gradlog.schema import KINDS
-from lightning_gradlog.tensors import devices
+from lightning_gradlog.tensors import devices, kernels
 from lightning_gradlog.tensors.sharding import own_part
 from tests.recording.test_cost import Transfers
 from tests.reference import in_windows, mse
@@ -455,7 +455,7 @@ def late(name):
     options = {"data": poisoned(), "strategy": strategy, "accumulate_grad_batches": 1}
     with ExitStack() as stack:
         stack.enter_context(patch.multiple(devices, is_host=lambda _: False, is_cuda=lambda _: True))
-        stack.enter_context(patch.dict(os.environ, GRADLOG_KERNEL="torch"))
+        stack.enter_context(patch.object(kernels, "WANTED", "torch"))
         seen = stack.enter_context(Collectives().watching())
         on_ranks(Meshed(Net()), watcher, **options)
     leave(name, [[seen.counts[step], seen.reads[step]] for step in range(6)])

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from lightning_gradlog.schema import STATS
-from lightning_gradlog.tensors import kernel_torch, moments
+from lightning_gradlog.tensors import kernel_torch, kernels, moments
 from lightning_gradlog.tensors.measure import measure, measure_norms
 from tests.reference import assert_statistics, statistics
 
@@ -21,7 +21,7 @@ def place(request, monkeypatch):
     if request.param in ("numba", "triton"):
         pytest.importorskip(request.param)
     device = "cpu" if request.param in ("numba", "torch") else request.getfixturevalue("device")
-    monkeypatch.setenv("GRADLOG_KERNEL", request.param.replace("accelerator", "torch"))
+    monkeypatch.setattr(kernels, "WANTED", request.param.replace("accelerator", "torch"))
     if request.param == "triton" and device == "cpu" and "large" in request.fixturenames:
         monkeypatch.setattr(request.getfixturevalue("triton"), "BLOCK", 1 << 17)
     return lambda tensor: tensor if tensor is None else moved(tensor, device)

@@ -42,9 +42,14 @@ def test_it_compiles_for_each_type_on_sm_80_and_sm_90_and_flushes_no_subnormal_n
     assert finish(python("-W", "ignore", "-c", COMPILING, env=env)).split() == ["ELF"] * 8
 
 
+def test_the_environment_asks_for_a_kernel():
+    script = "from lightning_gradlog.tensors import kernels; print(kernels.WANTED)"
+    assert finish(python("-c", script, env={"GRADLOG_KERNEL": "triton"})).split() == ["triton"]
+
+
 def test_it_is_used_only_if_it_is_asked_for(triton, device, monkeypatch):
     assert kernels.choose(torch.bfloat16, torch.device(device), False) is triton
-    monkeypatch.delenv("GRADLOG_KERNEL")
+    monkeypatch.setattr(kernels, "WANTED", None)
     assert kernels.choose(torch.bfloat16, torch.device(device), False) is kernel_torch
 
 
