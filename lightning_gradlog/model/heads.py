@@ -17,7 +17,8 @@ _PROJECTION = re.compile(r"(?:to_|w_?|linear_|fc_)?(\w+?)(?:_proj|_lin|_net|_pro
 _ROLES = {
     **dict.fromkeys(["q", "query", "q_b", "q_attn", "kv_b"], "query"),
     **dict.fromkeys(["k", "v", "key", "value"], "key"),
-    **dict.fromkeys(["qkv", "kv", "in", "c_attn", "query_key_value", "key_value"], "fused"),
+    **dict.fromkeys(["kv", "key_value"], "key and value"),
+    **dict.fromkeys(["qkv", "in", "c_attn", "query_key_value"], "all three"),
     **dict.fromkeys(["o", "out", "c", "proj", "projection", "dense"], "output"),
 }
 
@@ -40,7 +41,7 @@ def heads_of(parameter: NamedParameter, shape: Sequence[int]) -> Split | None:
     number = _number(holder.module, role, shape[dim])
     if not number or shape[dim] % number:
         return None
-    return Split(dim, number, "parts" if role == "fused" else "heads")
+    return Split(dim, number, "parts" if role in ("key and value", "all three") else "heads")
 
 
 def _is_attention(entry: NamedModule) -> bool:
@@ -82,7 +83,8 @@ def _number(attention: nn.Module, role: str, width: int) -> int | None:
     if not heads:
         return None
     key_heads = key_heads or heads
-    return {"key": key_heads, "fused": heads + 2 * key_heads}.get(role, heads)
+    numbers = {"key": key_heads, "key and value": 2 * key_heads, "all three": heads + 2 * key_heads}
+    return numbers.get(role, heads)
 
 
 def _attribute(sources: Sequence[object], names: Sequence[str]) -> int | None:

@@ -199,3 +199,12 @@ def test_a_wrong_split_is_told_before_the_first_step(split, error, cause):
 def test_asking_for_parts_that_were_not_recorded(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         fit(Module(), batches(1), monitor(split=SPLIT)).parts(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("projection", "heads"), [("to_q", 8), ("to_k", 8), ("to_kv", 8 + 8), ("to_qkv", 8 + 8 + 8)]
+)
+def test_an_attention_that_tells_only_its_number_of_heads_is_cut_into_slices_of_one_head(projection, heads):
+    mixer = nn.ModuleDict({projection: nn.Linear(4, heads * 48, bias=False)})
+    mixer.num_heads = 8
+    assert splits_in(mixer, {projection: "heads"})[f"{projection}.weight"][:2] == (0, heads)
