@@ -91,3 +91,32 @@ def test_a_small_model_need_not_fit_noise():
 def test_past_its_budget_the_fit_is_not_checked(limit, reason, monkeypatch):
     monkeypatch.setattr(f"lightning_gradlog.checking.fitting.{limit}", 0)
     assert reason in reasons(check(mlp(), table(), entropy))["cannot_fit"]
+
+
+@needs_saved_tensors
+def test_a_binary_loss_is_compared_with_a_coin_and_with_the_share_of_ones():
+    def bits(model, batch):
+        return F.binary_cross_entropy_with_logits(model(batch[0]), batch[1])
+
+    x, y = table()[0], (torch.arange(16) < 4).float()[:, None]
+    model = mlp(outputs=1)
+    messages = check(model, (500 * x, y), bits).findings.set_index("rule")["message"]
+    assert f"where a guess would get {math.log(2):.3g}" in messages["first_loss"]
+    for weight in model.parameters():
+        nn.init.zeros_(weight)
+    (message,) = check(model, (x, y), bits).findings["message"]
+    assert f"would get {-0.25 * math.log(0.25) - 0.75 * math.log(0.75):.3g}" in message
+
+
+def test_a_model_in_eval_mode_is_probed_in_train_mode_and_left_as_it_was():
+    model = mlp(Net(lambda net, h: h if net.training else 5 * h)).eval()
+    assert found(model, table()) == {"eval_gap": "note"}
+    assert not any(module.training for module in model.modules())
+
+
+@needs_saved_tensors
+def test_a_cause_hides_that_the_batch_cannot_be_fitted():
+    model, x = nn.Sequential(mlp(outputs=1), nn.Sigmoid()), table()[0]
+    checklist = check(model, (x, 5 + x[:, :1]), squares)
+    assert checklist.findings.query("severity != 'note'")["rule"].tolist() == ["loss_input"]
+    assert "explained by another" in reasons(checklist)["cannot_fit"]

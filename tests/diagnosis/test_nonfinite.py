@@ -205,3 +205,20 @@ def test_a_tensor_of_the_batch_that_cannot_be_read_does_not_end_the_log_at_a_nan
     module.transfer_batch_to_device = lambda batch, *_: batch
     assert_only(alarms(module, data), "nonfinite", "net.b.weight", "At step 3")
     assert read("log").steps.index.max() == 5
+
+
+@needs_saved_tensors
+def test_minus_infinity_that_becomes_nan_later_is_followed_to_where_it_was_made():
+    def forward(net, x):
+        h = net.b(net.a(x)) - math.inf
+        return net.head(net.c(h.sin()))
+
+    assert_only(alarms(learner(Net(forward)), 1), "nonfinite", "net.b.weight", "forward pass")
+
+
+def test_weights_that_start_as_nan_are_not_laid_on_the_optimizer():
+    net = Net()
+    nn.init.constant_(net.c.weight, math.nan)
+    assert_only(
+        alarms(learner(net), 1), "nonfinite", "net.c.weight", "their initialization or the checkpoint"
+    )

@@ -296,3 +296,11 @@ def test_a_gradient_that_is_only_rounding_is_a_warning_unless_it_grows():
     assert found([step({"c.weight": 1e-10})] * 100) == [("fading", "warning", "c.weight", 0)]
     assert found([step({"c.weight": 1e-7})] * 100) == []
     assert found([step({"c.weight": 1e-13 * (n + 1) ** 2}) for n in range(100)]) == []
+
+
+def test_a_small_gradient_that_is_on_its_way_up_does_not_vanish():
+    def front(rms):
+        return step(dict.fromkeys(["a.weight", "a.bias", "b.weight"], rms))
+
+    assert found([front(1e-7 * 1.2**number) for number in range(60)]) == []
+    assert [finding[0] for finding in found([front(1e-7)] * 60)] == ["vanishing"]
