@@ -8,7 +8,7 @@ from ..model import names
 from ..storage import files
 from ..tensors import moments
 from ..tensors.hooks import tensors_in
-from ..tensors.measure import moments_of
+from ..tensors.measure import measure
 from .fold import FEWEST_NODES, fold
 from .nodes import Graph, Node, Operation, Parameter, Terminal
 from .picture import format_of, save_picture
@@ -103,7 +103,7 @@ def _outputs(output: object) -> dict[str, Tensor]:
 def _parameters(model: nn.Module) -> dict[int, Parameter]:
     """The model's parameters, by the id of their tensors."""
     named, _ = names.walk(model)
-    table = moments_of([None if entry.tensor.is_meta else entry.tensor.grad for entry in named])
+    table = measure([None if entry.tensor.is_meta else entry.tensor.grad for entry in named]).table
     return {
         id(entry.tensor): Parameter(
             tuple(entry.aliases),

@@ -12,7 +12,6 @@ from ..storage.parameters import Descriptions, ParameterRecords
 from ..tensors import sharding, zero
 from ..tensors.measure import measure, measure_norms
 from ..tensors.measurement import Measurement
-from ..tensors.pending import fetch
 from ..tensors.quantized import is_quantized, unpacked_shape
 from ..tensors.ranks import Ranks
 from ..tensors.splitting import Slab, Split, dense, slabs_of_box, slabs_of_flat
@@ -158,12 +157,6 @@ class Inventory:
         """How many ranks hold each part of these tensors."""
         pairs = zip(indices, tensors, strict=True)
         return np.array([ranks.size / self.spread(index, tensor).shards for index, tensor in pairs])
-
-    def moments_of(self, indices: Sequence[int], tensors: Sequence[Tensor | None], ranks: Ranks) -> Floats:
-        """Measure and fetch at once."""
-        measurement = self.measure(indices, tensors, ranks)
-        fetch([measurement])
-        return measurement.table
 
     def records(self, status: Sequence[str], rms: Floats, **more: Floats) -> ParameterRecords:
         """The parameter table as JSON values. `more` are further columns."""

@@ -34,6 +34,6 @@ def parameter_table(
         raise TypeError(f"`model` must be an nn.Module, not {type(model).__name__}.")
     inventory = Inventory(model, as_optimizers(optimizer))
     everything = range(len(inventory.parameters))
-    table = inventory.moments_of(everything, inventory.gradients(everything), Ranks.of_model(model))
+    table = inventory.measure(everything, inventory.gradients(everything), Ranks.of_model(model)).table
     records = inventory.records(moments.status(table).tolist(), moments.rms(table))
     return pd.DataFrame(parameter_totals(records)) if totals else parameter_frame(records)

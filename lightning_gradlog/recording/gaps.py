@@ -8,7 +8,7 @@ from ..diagnosis.evidence import Gap
 from ..model.selection import Selection
 from ..schema import Floats
 from ..tensors import sharding
-from ..tensors.measure import moments_of
+from ..tensors.measure import measure
 
 _SHORTEST_GAP = 4
 
@@ -46,7 +46,7 @@ class GapWatch:
                 for i in selection.indices
                 if list(inventory.homes[i]) == own and inventory.tensors[i].requires_grad
             ]
-            table = moments_of([sharding.own_part(weight) for weight in inventory.weights(indices)])
+            table = measure([sharding.own_part(weight) for weight in inventory.weights(indices)]).table
             then, known, before = self._last_look.get(optimizer, (0, [], table))
             self._last_look[optimizer] = batches, indices, table
             if known != indices:

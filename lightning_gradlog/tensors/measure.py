@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from .. import bins
-from ..schema import Floats
 from . import kernel_torch, kernels
 from .kernels import Kernel
 from .measurement import ALL, Measurement, Rows
@@ -108,11 +107,6 @@ def measure_products(left: Sequence[Tensor | None], right: Sequence[Tensor | Non
     for products in by_device.values():
         result.add_sums(list(products), SUM, torch.stack(list(products.values())))
     return result
-
-
-def moments_of(tensors: Sequence[Tensor | None]) -> Floats:
-    """Measure and fetch at once."""
-    return measure(tensors).table
 
 
 def _sorted(

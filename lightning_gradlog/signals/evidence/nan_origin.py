@@ -131,7 +131,7 @@ class NanOrigin(Signal):
         inventory = self.selection.inventory
         # A frozen parameter may be a mask, which holds -inf by design.
         indices = [index for index, tensor in enumerate(inventory.tensors) if tensor.requires_grad]
-        table = inventory.moments_of(indices, inventory.weights(indices), self.loop.ranks)
+        table = inventory.measure(indices, inventory.weights(indices), self.loop.ranks).table
         bad = list(compress(indices, table[:, NONFINITE]))
         if not bad:
             return None
