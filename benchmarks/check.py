@@ -11,6 +11,7 @@ from contextlib import ExitStack, redirect_stdout
 from copy import deepcopy
 from statistics import median
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -119,6 +120,7 @@ PLANTS = {
 def examine(model, plant):
     """The checklist and the seconds that it took, or None if this fault cannot be planted."""
     torch.manual_seed(0)
+    np.random.seed(0)  # wav2vec2 draws its masks from numpy.
     net, batch = model.make_net().train(), model.task()
     if not plant(net, batch):
         return None

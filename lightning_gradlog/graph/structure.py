@@ -7,6 +7,7 @@ from torch import nn
 
 from ..diagnosis.structure import REARRANGING, Node, Stray, Structure
 from ..model.inventory import Inventory
+from ..tensors.optimizer_hooks import held_by
 from .walk import functions_behind, operation_name, result_shape, sources_of
 
 # What a penalty on the weights starts with. That is no use of a weight in the network.
@@ -93,7 +94,7 @@ def _strays(unknown: Sequence[nn.Parameter], inventory: Inventory) -> list[Stray
             if key not in ("_modules", "_parameters"):
                 for name, parameter in _parameters_in(value, prefix + key, _DEEPEST_CONTAINER):
                     names.setdefault(id(parameter), name)
-    held = {id(p) for each in inventory.optimizers for group in each.param_groups for p in group["params"]}
+    held = held_by(*inventory.optimizers)
     return [Stray(names.get(id(parameter), ""), id(parameter) in held) for parameter in unknown]
 
 
