@@ -28,7 +28,15 @@ from .first_step import first_step
 from .trial import Fault, LossFunction, NotChecked, Trial, copy_of
 
 # The rules that need extra passes, in the order of the checklist.
-PROBES = "mixed_examples future_leak ignored_input random_eval eval_gap first_loss cannot_fit".split()  # noqa: SIM905
+PROBES = (
+    "mixed_examples",
+    "future_leak",
+    "ignored_input",
+    "random_eval",
+    "eval_gap",
+    "first_loss",
+    "cannot_fit",
+)
 _NOT_FINITE = "needs a finite loss and finite gradients"
 
 # What a probe has found, or why it could not look, or None if it has passed.
