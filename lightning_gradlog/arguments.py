@@ -21,10 +21,12 @@ def parser() -> argparse.ArgumentParser:
     commands = main.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(name: str, text: str, *paths: str) -> argparse.ArgumentParser:
+        """A command that is given the `paths` of logs takes the filters too."""
         sub = commands.add_parser(name, help=text, description=f"{text.capitalize()}.", allow_abbrev=False)
         for path in paths:
             sub.add_argument(path, metavar=path.upper(), help="a log's folder or CSV file")
-        _add_filters(sub)
+        if paths:
+            _add_filters(sub)
         return sub
 
     show = add("show", "print the findings and the layer table", "path")
@@ -32,12 +34,9 @@ def parser() -> argparse.ArgumentParser:
     show.add_argument("--check", action="store_true", help=_CHECK_HELP)
     show.add_argument("--all", action="store_true", help="list the checks, and every layer of a large model")
 
-    text = "run a training script with logging on, and without an edit"
-    run = commands.add_parser("run", help=text, description=f"{text.capitalize()}.", allow_abbrev=False)
-    _add_run_options(run)
+    _add_run_options(add("run", "run a training script with logging on, and without an edit"))
 
-    text = "list all logs under a folder, with their verdicts"
-    runs = commands.add_parser("runs", help=text, description=f"{text.capitalize()}.", allow_abbrev=False)
+    runs = add("runs", "list all logs under a folder, with their verdicts")
     runs.add_argument("path", metavar="PATH", help="a folder such as lightning_logs")
     runs.add_argument("--check", action="store_true", help=_CHECK_HELP)
     form = runs.add_mutually_exclusive_group()

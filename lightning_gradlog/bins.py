@@ -23,29 +23,25 @@ _TEXT = re.compile(r"z (\d+)(?: p (-?\d+) ([\d ]+?))?(?: n (-?\d+) ([\d ]+))?")
 
 def as_texts(counts: NDArray[np.int64]) -> Iterator[str]:
     """`z 7 p -20 1 0 4 n -19 2` is 7 zeros, positive values in the bins from -20 on, and negative ones."""
-    parts = zip(
-        counts[:, ZERO].tolist(),
-        _runs("p", counts[:, POSITIVE]),
-        _runs("n", counts[:, NEGATIVE]),
-        strict=True,
-    )
-    return (f"z {zeros}{positive}{negative}" for zeros, positive, negative in parts)
+    positives, negatives = _runs("p", counts[:, POSITIVE]), _runs("n", counts[:, NEGATIVE])
+    for zeros, positive, negative in zip(counts[:, ZERO].tolist(), positives, negatives, strict=True):
+        yield f"z {zeros}{positive}{negative}"
 
 
 def _runs(letter: str, counts: NDArray[np.int64]) -> Iterator[str]:
     is_filled = counts > 0
     starts, ends = is_filled.argmax(axis=1).tolist(), (PER_SIGN - is_filled[:, ::-1].argmax(axis=1)).tolist()
     for row, start, end in zip(counts, starts, ends, strict=True):
-        yield (
-            f" {letter} {LOWEST + start}" + " %d" * (end - start) % tuple(row[start:end].tolist())
-            if row[start]
-            else ""
-        )
+        if row[start]:
+            yield f" {letter} {LOWEST + start}" + " %d" * (end - start) % tuple(row[start:end].tolist())
+        else:
+            yield ""
 
 
 def from_text(text: str) -> NDArray[np.int64] | None:
     """None if the text is damaged."""
-    if not (match := _TEXT.fullmatch(text)):
+    match = _TEXT.fullmatch(text)
+    if not match:
         return None
     counts = np.zeros(COUNT, dtype=np.int64)
     try:
@@ -69,6 +65,5 @@ def as_buckets(counts: NDArray[np.int64], most_per_sign: int) -> tuple[list[int]
     low = max(filled[0], high - most_per_sign)
     middle = counts[ZERO] + positive[:low].sum() + negative[:low].sum()
     edges = 2.0 ** ((np.arange(low, high + 1) + LOWEST) / 2)
-    return np.r_[negative[low:high][::-1], middle, positive[low:high]].tolist(), np.r_[
-        -edges[::-1], edges
-    ].tolist()
+    buckets = np.r_[negative[low:high][::-1], middle, positive[low:high]]
+    return buckets.tolist(), np.r_[-edges[::-1], edges].tolist()

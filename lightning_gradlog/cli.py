@@ -212,10 +212,10 @@ def _reading(path: str) -> Iterator[None]:
     with files.Attempt() as attempt:
         yield
     error = attempt.error
-    if error and (isinstance(error, _MISTAKES) or not files.is_remote(path)):
-        raise error
-    if error:
+    if error and files.is_remote(path) and not isinstance(error, _MISTAKES):
         raise OSError(f"Cannot read {path}: {error}. Check the address and your credentials.") from error
+    if error:
+        raise error
 
 
 @contextmanager

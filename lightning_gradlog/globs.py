@@ -29,7 +29,8 @@ def matchers(pattern: TextPattern, *, below: bool = True) -> list[Matcher]:
     A regex is searched. A glob is matched from the start of the name, then after any dot. With
     `below`, a glob also matches whatever lies under the name it gives: `a` covers `a.b` and `a[0]`.
     """
-    if regex := as_regex(pattern):
+    regex = as_regex(pattern)
+    if regex:
         return [regex.search]
     glob = re.sub(r"\\[Zz]$", "", translate(str(pattern)))
     name = rf"(?:{re.escape(str(pattern))}|{glob})" + (r"(?:\Z|[.\[])" if below else r"\Z")
@@ -40,7 +41,8 @@ def select(pattern: TextPattern, names: Iterable[str]) -> list[str]:
     """Those of `names` that the pattern selects, in their order."""
     names = list(names)
     for matches in matchers(pattern):
-        if found := [name for name in names if matches(name)]:
+        found = list(filter(matches, names))
+        if found:
             return found
     return []
 

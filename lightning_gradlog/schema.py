@@ -203,9 +203,8 @@ class Statistics(NamedTuple):
 
     def lines(self, step: int, epoch: int) -> list[str]:
         columns = map(name_cell, self.names), self.status, self.numel, *self.stats.T.tolist()
-        lines = list(
-            map(f"{step},{epoch},{self.kind},%s,%s,%d,{_MEASURED}\n".__mod__, zip(*columns, strict=True))
-        )
+        template = f"{step},{epoch},{self.kind},%s,%s,%d,{_MEASURED}\n"
+        lines = [template % row for row in zip(*columns, strict=True)]
         if "no_grad" in self.status or 0 in self.numel:
             for row, (status, numel) in enumerate(zip(self.status, self.numel, strict=True)):
                 if status == "no_grad" or not numel:
@@ -271,15 +270,14 @@ _NOT_PLAIN_TEXT = re.compile(
     | ^(\d+[\s./-]?)? (jan|feb|mar|apr|may|jun|jul|aug|sept?|oct|nov|dec) ([\s./-]?\d+)? $""",
     re.IGNORECASE | re.VERBOSE,
 )
+_NEEDS_CODE = re.compile(r"[?\ufffd\\\x00-\x1f\x7f\x85\u2028\u2029]|\s$")
 
 
 def escape_name(name: str) -> str:
     """Mark a name as text with an apostrophe where it needs one, and keep it on one line."""
     if not _NOT_PLAIN_TEXT.search(name):
         return name
-    return "'" + re.sub(
-        r"[?\ufffd\\\x00-\x1f\x7f\x85\u2028\u2029]|\s$", lambda m: f"\\u{ord(m[0]):04x}", name
-    )
+    return "'" + _NEEDS_CODE.sub(lambda sign: f"\\u{ord(sign[0]):04x}", name)
 
 
 def unescape_name(cell: str) -> str:
@@ -297,7 +295,9 @@ def name_cell(name: str, separator: str = ",") -> str:
 
 
 def _float_cell(value: float | None) -> str:
-    return "" if value is None else repr(value if type(value) is int else float(value))
+    if value is None:
+        return ""
+    return repr(value if type(value) is int else float(value))
 
 
 _CELLS: dict[Any, Any] = {str: name_cell, "int64": "%d".__mod__, "float64": _float_cell}
@@ -311,7 +311,9 @@ _NO_ELEMENTS = ",".join("0" if stat in ("norm", "nonfinite") else "" for stat in
 def row_line(
     step: int, epoch: int, kind: str, name: str, status: str, numel: int, stats: Iterable[float]
 ) -> str:
-    numbers = _MISSING if status == "no_grad" else _MEASURED % tuple(stats) if numel else _NO_ELEMENTS
+    numbers = _MISSING
+    if status != "no_grad":
+        numbers = _MEASURED % tuple(stats) if numel else _NO_ELEMENTS
     return f"{step},{epoch},{kind},{name_cell(name)},{status},{numel},{numbers}\n"
 
 

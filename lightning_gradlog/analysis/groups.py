@@ -49,10 +49,10 @@ def group_summaries(samples: Samples, table: LayerTable | None) -> list[GroupSum
     for record in log.metadata.parameters:
         if record["optimizer"] is not None and record["requires_grad"]:
             members[record["optimizer"], record["group"]].append(record)
-    # Earlier logs do not name their groups.
-    groups = log.metadata.groups or [
-        Group(o, g, f"group {g}", f"lr_group{g}" if g else "lr") for o, g in sorted(members)
-    ]
+    groups = list(log.metadata.groups)
+    if not groups:  # Earlier logs do not name them.
+        for optimizer, group in sorted(members):
+            groups.append(Group(optimizer, group, f"group {group}", f"lr_group{group}" if group else "lr"))
     kind = table.grid.kind if table else None
     layers = {layer.name: layer for layer in table.layers} if table and kind in PARAMETER_KINDS else {}
     summaries = []

@@ -65,7 +65,9 @@ def heat_of(table: LayerTable, most_spans: int) -> Heat:
     nonfinite = np.logical_or.reduceat(grid.has("nonfinite")[shown], edges).T
     no_grad = np.logical_or.reduceat(grid.has("no_grad")[shown], edges).T & np.isnan(largest) & ~nonfinite
     labels = [f"{step:,}" for step in grid.steps[shown][edges]]
-    return Heat(labels, largest, nonfinite, no_grad, *_decades(table, largest))
+    # The palette has room for every layer's usual size, and a late explosion cannot stretch it.
+    sizes = [*_bulk(largest[table.by_depth], 1, 90), *table.medians_by_depth]
+    return Heat(labels, largest, nonfinite, no_grad, *log_range(sizes, _FEWEST_DECADES))
 
 
 def role_heat(table: RoleTable, roles: Sequence[Role], most_spans: int) -> Heat:
@@ -101,15 +103,11 @@ def block_heat(sizes: pd.DataFrame, table: LayerTable, layout: Layout) -> Heat:
 
 def heat_of_values(values: Floats) -> Heat:
     """With a palette that a few stray values cannot stretch."""
-    positive = values[values > 0]
     nonfinite, no_grad = np.zeros((2, *values.shape), dtype=bool)
-    bulk = np.percentile(positive, [2, 99], method="nearest") if positive.size else positive
-    return Heat([], values, nonfinite, no_grad, *log_range(bulk, 3))
+    return Heat([], values, nonfinite, no_grad, *log_range(_bulk(values, 2, 99), 3))
 
 
-def _decades(table: LayerTable, largest: Floats) -> tuple[int, int]:
-    """A range with room for every layer's usual size, which a late explosion cannot stretch."""
-    cells = largest[table.by_depth]
-    positive = cells[cells > 0]
-    bulk = np.percentile(positive, [1, 90], method="nearest") if positive.size else positive
-    return log_range([*bulk, *table.medians_by_depth], _FEWEST_DECADES)
+def _bulk(values: Floats, *percentiles: int) -> Floats:
+    """These percentiles of the positive values, if there are any."""
+    positive = values[values > 0]
+    return np.percentile(positive, percentiles, method="nearest") if positive.size else positive

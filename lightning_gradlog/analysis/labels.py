@@ -18,7 +18,7 @@ def shared_prefix(names: Sequence[str]) -> str:
 
 def role_labels(roles: Sequence[str]) -> list[str]:
     """`mlp.up.lora_A.default.weight` becomes `mlp.up.lora_A`, unless that could be taken for another."""
-    short = [".".join(word for word in role.split(".") if word not in _SAYS_LITTLE) or role for role in roles]
+    short = [".".join(_without(role.split("."), *_SAYS_LITTLE)) for role in roles]
     counts = Counter(short)
     return [label if counts[label] == 1 else role for label, role in zip(short, roles, strict=True)]
 
@@ -35,7 +35,12 @@ def short_labels(names: Sequence[str], longest: int) -> list[str]:
         allowed = longest if count > 0.6 * len(names) else max(longest, 26)
         if max(len(".".join(own)) for own in words) <= allowed:
             break
-        fewer = [[other for other in own if other != word] or own for own in words]
+        fewer = [_without(own, word) for own in words]
         if len(set(map(tuple, fewer))) == len(set(map(tuple, words))):
             words = fewer
     return [".".join(own) for own in words]
+
+
+def _without(words: list[str], *unwanted: str) -> list[str]:
+    """Unless nothing would be left."""
+    return [word for word in words if word not in unwanted] or words

@@ -1,6 +1,7 @@
 """The layer table: each name's history, reduced to a status and a few figures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -38,8 +39,8 @@ class Layer(NamedTuple):
     median: float | None
     last: float | None
     largest: float | None
-    update_ratio: float | None
-    findings: dict[str, str]
+    update_ratio: float | None = None
+    findings: Mapping[str, str] = {}
     update_rms: float | None = None
 
     @property
@@ -94,13 +95,13 @@ def layer_table(samples: Samples, kind: str) -> LayerTable:
     updates = samples.medians("update", "rms") if has_updates else {}
     findings = [(finding, {finding.name, *finding.names}) for finding in samples.log.metadata.findings]
     layers = []
-    for strip in grid.strips():
-        for layer in layers_of(strip):
-            name = layer.name
-            layers.append(layer._replace(update_ratio=ratios.get(name), update_rms=updates.get(name)))
-            for finding, subjects in findings:
-                if not subjects.isdisjoint(heads(name)):  # Naming a module names everything below it.
-                    layer.findings.setdefault(finding.rule, finding.severity)
+    for layer in chain.from_iterable(map(layers_of, grid.strips())):
+        name, own = layer.name, dict[str, str]()
+        for finding, subjects in findings:
+            if not subjects.isdisjoint(heads(name)):  # Naming a module names everything below it.
+                own.setdefault(finding.rule, finding.severity)
+        layer = layer._replace(update_ratio=ratios.get(name), findings=own, update_rms=updates.get(name))
+        layers.append(layer)
     return LayerTable(grid, layers, _by_depth(samples, grid))
 
 
@@ -124,9 +125,7 @@ def layers_of(grid: Grid) -> Iterator[Layer]:
     middles, peaks = medians(finite), np.fmax.reduce(finite, axis=0)
     figures = np.array([rms.values[start, across], middles, rms.values[end, across], peaks], dtype=object)
     figures[np.array([~seen, np.isnan(middles), ~seen, np.isnan(peaks)])] = None
-    records = zip(grid.names, status.tolist(), *figures, strict=True)
-    for name, own_status, first, median, last, largest in records:
-        yield Layer(name, own_status, first, median, last, largest, None, {})
+    return map(Layer, grid.names, status.tolist(), *figures)
 
 
 def _update_ratios(samples: Samples) -> dict[str, float]:

@@ -145,10 +145,8 @@ def about_parts(maps: list[PartMap]) -> Iterator[tuple[str, str]]:
             text += f"{worst.heat.nonfinite.sum():,} of {values.size:,} have NaN or inf in {worst.period}"
         else:
             spread = (values.max(axis=1) / values.min(axis=1)).max()
-            text += (
-                f"the {worst.subject.lower()} RMS within a tensor differs by a factor of up to {spread:.3g}"
-            )
-            text += f", over {worst.period}"
+            text += f"the {worst.subject.lower()} RMS within a tensor differs by a factor of up to "
+            text += f"{spread:.3g}, over {worst.period}"
         yield noun.capitalize(), f"{text}."
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..schema import PARAMETER_KINDS, SEVERITIES, Floats
+from ..schema import PARAMETER_KINDS, SEVERITIES
 from .blocks import Layout
 from .labels import role_labels, short_labels
 from .layers import Layer, LayerTable
@@ -124,24 +124,27 @@ def _labels(keys: Collection[_Key]) -> dict[_Key, str]:
 def block_frame(samples: Samples, kind: str, stat: str) -> pd.DataFrame:
     """A row per block and a column per role. Where experts share a cell, it has their median."""
     layout, values = samples.layout, samples.medians(kind, stat)
-    cells = defaultdict[tuple[str, str], list[float]](list)
+    cells: dict[tuple[str, str], list[float | None]] = defaultdict(list)
     for name in samples.grid(kind).names:
-        cells[layout.place(name)[:2]] += [values[name]] if name in values else []
-    rows = {block: row for row, block in enumerate(layout.in_forward_order(block for block, _ in cells))}
-    columns = {role: column for column, role in enumerate(dict.fromkeys(role for _, role in cells))}
-    table: Floats = np.full((len(rows), len(columns)), np.nan)
+        cells[layout.place(name)[:2]].append(values.get(name))
+    blocks = pd.Index(layout.in_forward_order(block for block, _ in cells), name="block")
+    roles = pd.Index([role for _, role in cells]).unique()
+    table = np.full((len(blocks), len(roles)), np.nan)
     for (block, role), own in cells.items():
-        table[rows[block], columns[role]] = median(own or [np.nan])
-    return pd.DataFrame(table, pd.Index(list(rows), name="block"), list(columns))
+        table[blocks.get_loc(block), roles.get_loc(role)] = middle(own)
+    return pd.DataFrame(table, blocks, roles)
 
 
 def _role(label: str, key: _Key, table: LayerTable, members: Mapping[int, list[int]]) -> Role:
-    by_block = {block: [table.layers[number] for number in own] for block, own in members.items()}
-    layers = [layer for own in by_block.values() for layer in own]
-    sizes = {block: middle(layer.median for layer in by_block[block]) for block in sorted(by_block)}
+    sizes, statuses, flagged = {}, {}, set()
+    for block in sorted(members):
+        own = [table.layers[place] for place in members[block]]
+        sizes[block], statuses[block] = middle(layer.median for layer in own), _gravest(own)
+        if any(layer.flagged for layer in own):
+            flagged.add(block)
     known = {block: size for block, size in sizes.items() if size is not None}
-    findings = [item for layer in layers for item in layer.findings.items()]
-    findings.sort(key=lambda item: SEVERITIES.index(item[1]) if item[1] in SEVERITIES else 0)
+    places = list(chain(*members.values()))
+    layers = [table.layers[place] for place in places]
     summary = Layer(
         label,
         _gravest(layers),
@@ -150,12 +153,9 @@ def _role(label: str, key: _Key, table: LayerTable, members: Mapping[int, list[i
         last=sizes[max(sizes)],
         largest=max(known.values(), default=None),
         update_ratio=middle(layer.update_ratio for layer in layers),
-        findings=dict(findings),
+        findings=_gravest_findings(layers),
         update_rms=middle(layer.update_rms for layer in layers),
     )
-    statuses = {block: _gravest(own) for block, own in by_block.items()}
-    flagged = {block for block, own in by_block.items() if any(layer.flagged for layer in own)}
-    places = list(chain(*members.values()))
     return Role(summary, known, statuses, flagged, places, key.is_matrix, key.is_stacked)
 
 
@@ -167,6 +167,16 @@ def middle(values: Iterable[float | None]) -> float | None:
 
 def _gravest(layers: Iterable[Layer]) -> str:
     return min((layer.status for layer in layers), key=_GRAVEST_FIRST.index)
+
+
+def _gravest_findings(layers: Iterable[Layer]) -> dict[str, str]:
+    """A rule may warn of one layer and only note another."""
+    findings = [item for layer in layers for item in layer.findings.items()]
+    findings.sort(key=lambda item: SEVERITIES.index(item[1]) if item[1] in SEVERITIES else 0)
+    gravest: dict[str, str] = {}
+    for rule, severity in findings:
+        gravest.setdefault(rule, severity)
+    return gravest
 
 
 def _gaps(subject: str, by_role: Mapping[str, float | None]) -> Iterator[Gap]:

@@ -34,8 +34,10 @@ def as_json(runs: list[dict[str, Any]]) -> str:
 def _labels(paths: list[str], folder: str) -> list[str]:
     """Each run's folder is enough, where that tells it apart and `gradlog show` finds it there."""
     relative = [path.removeprefix(folder).lstrip("/\\") or path for path in paths]
-    folders = [os.path.dirname(path) for path in relative]
-    folders = [os.path.dirname(f) or f if os.path.basename(f) == "gradlog" else f for f in folders]
+    folders = []
+    for path in relative:
+        parent, name = os.path.split(os.path.dirname(path))
+        folders.append(parent if parent and name == "gradlog" else os.path.dirname(path))
     return folders if all(folders) and len(set(folders)) == len(folders) else relative
 
 

@@ -11,7 +11,9 @@ from typing import Any
 
 def printable(text: str) -> str:
     """With control characters spelled out, so that a name can neither break a line nor steer the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    if text.isprintable():
+        return text
+    return "".join(sign if sign.isprintable() else ascii(sign)[1:-1] for sign in text)
 
 
 def figure(value: float | None) -> str:

@@ -15,6 +15,9 @@ from .liveness import state_of_open_log
 from .parameters import ParameterRecords
 from .tally import Tally
 
+# The keys whose values are lists of named tuples.
+_RECORDS = {"findings": Finding, "ignored": Finding, "checks": Check, "groups": Group}
+
 
 class Segment(TypedDict):
     """A stretch of training between two starts.
@@ -68,10 +71,9 @@ class Metadata:
     def as_json(self) -> dict[str, Any]:
         content = {key: value for key, value in vars(self).items() if value is not None}
         content |= {"parameters": list(self.parameters), "tallies": [each.as_json() for each in self.tallies]}
-        return content | {
-            key: [each._asdict() for each in content[key]]
-            for key in ("findings", "ignored", "checks", "groups")
-        }
+        for key in _RECORDS:
+            content[key] = [record._asdict() for record in content[key]]
+        return content
 
 
 def _tuples(kind: Any, records: Any) -> list[Any]:
@@ -98,10 +100,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(["writer", "locked_at", "state", "stopped_by"], str),
     **dict.fromkeys(["versions", "hyperparameters", "last_lines"], dict),
     "settings": _settings,
-    "findings": partial(_tuples, Finding),
-    "ignored": partial(_tuples, Finding),
-    "checks": partial(_tuples, Check),
-    "groups": partial(_tuples, Group),
+    **{key: partial(_tuples, kind) for key, kind in _RECORDS.items()},
     "forward_order": lambda order: [int(index) for index in order],
     "tallies": lambda tallies: [Tally.from_json(tally) for tally in tallies],
     "parameters": partial(_dicts, PARAMETER_COLUMNS),

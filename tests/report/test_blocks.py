@@ -249,3 +249,14 @@ def test_a_block_that_has_died_or_gone_nan_is_marked_in_every_map(tmp_path, caps
     assert [cells[1].text for cells in root.findall("table")[-1][1:5]] == [*marks, "1.0e+00"]
     main(["show", str(tmp_path)])
     assert " 0-!" in capsys.readouterr().out
+
+
+def test_a_role_is_flagged_if_a_rule_warns_of_one_block_and_only_notes_another(tmp_path, capsys):
+    names = [f"{STACK}.{block}.attn.q_proj.weight" for block in (2, 5)]
+    findings = [
+        finding("no_grad", "warning", names[0], "Lost."),
+        finding("no_grad", "note", names[1], "Idle."),
+    ]
+    main(["show", transformer_log(tmp_path, findings=findings).path])
+    [line] = [line for line in capsys.readouterr().out.splitlines() if line.startswith("attn.q_proj ")]
+    assert line.split()[1] == "warning"

@@ -76,11 +76,10 @@ def curve_data(curve: Curve) -> Data:
         {"label": label, "steps": _packed(steps, "<f8"), "values": _packed(values, "<f8")}
         for label, steps, values in curve.lines
     ]
-    marks = _listed(curve.marks)
     return {
         "title": curve.title,
         "lines": lines,
-        "marks": marks,
+        "marks": _listed(curve.marks),
         "levels": curve.levels,
         "scale": curve.scale,
     }
@@ -93,7 +92,7 @@ def depth_data(depth: Depth, looks: list[theme.Look]) -> Data:
 def table_data(overview: Overview, table: LayerTable) -> Data:
     depth = depth_of(table, role_table(table, overview.layout))
     frame, heat = overview.block_map(table)
-    blocks, roles = ({label: place for place, label in enumerate(axis)} for axis in frame.axes)
+    blocks, roles = frame.axes
     aliases = {record["name"]: record["aliases"] for record in overview.log.metadata.parameters}
     layers = []
     for layer in table.layers:
@@ -103,8 +102,8 @@ def table_data(overview: Overview, table: LayerTable) -> Data:
         record = {
             "name": printable(layer.name),
             "aliases": aliases.get(layer.name, []),
-            "block": blocks[block],
-            "role": roles[role],
+            "block": blocks.get_loc(block),
+            "role": roles.get_loc(role),
             "isTroubled": layer.verdict != "ok",
             "size": layer.median,
             "mark": layer.mark,

@@ -68,11 +68,11 @@ def step_sheets(steps: pd.DataFrame) -> Iterator[Sheet]:
 def frame_sheets(name: str, frame: pd.DataFrame) -> Iterator[Sheet]:
     """For a short table that has texts."""
     header: list[Cell] = [(str(title), styles.HEADER) for title in frame.columns]
-    body = [[_plain_cell(value) for value in row] for row in frame.astype(object).to_numpy().tolist()]
-    widths = [
-        min(max(text_width(str(value)) for value, _ in column) + 2.0, 70)
-        for column in zip(header, *body, strict=True)
-    ]
+    body = [list(map(_plain_cell, row)) for row in frame.astype(object).to_numpy().tolist()]
+    widths: list[float] = []
+    for column in zip(header, *body, strict=True):
+        longest = max(text_width(str(value)) for value, _ in column)
+        widths.append(min(longest + 2, 70))
     return (Sheet(name, [header, *body[span]], widths=widths) for span in _spans(len(body), MAX_ROWS - 1))
 
 

@@ -61,11 +61,11 @@ class RowWriter:
             part = slice(start, start + stride)
             choice = numbers.choice[part]
             rows = zip(numbers.labels[part], templates[choice].tolist(), strict=True)
-            template = ""
+            template = []
             for row, (label, cells) in enumerate(rows, first_row + start + 1):
                 first = self._cell((label, numbers.label_style))
-                template += f'<row r="{row}">{first}{"".join(cells)}</row>'
-            yield template % tuple(numbers.values[part][shows_value[choice]].tolist())
+                template.append(f'<row r="{row}">{first}{"".join(cells)}</row>')
+            yield "".join(template) % tuple(numbers.values[part][shows_value[choice]].tolist())
             self._progress(choice.size)
 
     def _template(self, look: Style | Cell, digits: str) -> str:
@@ -79,11 +79,11 @@ def with_chart_data(chart: str, sheet: Sheet) -> str:
 
     def with_copy(reference: re.Match[str]) -> str:
         kind, values = reference["kind"], sheet.chart_data[reference["cells"]]
-        points = ""
+        points = []
         for place, value in enumerate(values):
             if value is not None:
-                points += f'<pt idx="{place}"><v>{escape(str(value))}</v></pt>'
-        return f'{reference[0]}<{kind}Cache><ptCount val="{len(values)}"/>{points}</{kind}Cache>'
+                points.append(f'<pt idx="{place}"><v>{escape(str(value))}</v></pt>')
+        return f'{reference[0]}<{kind}Cache><ptCount val="{len(values)}"/>{"".join(points)}</{kind}Cache>'
 
     return re.sub(r"<(?P<kind>num|str)Ref><f>(?P<cells>.*?)</f>", with_copy, chart)
 
