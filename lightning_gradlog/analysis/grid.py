@@ -93,7 +93,9 @@ def grid_of(log: LogContents, kind: str, is_wanted: Mask) -> Grid:
     names = labels.categories[own_codes].tolist()
     order = _model_order(log, kind, names, places)
     places = places[:, order]
-    status = np.where(places < 0, -1, pd.Categorical(frame["status"], STATUSES).codes[places])
+    statuses = pd.Categorical(frame["status"])
+    indices = np.array([STATUSES.index(status) for status in statuses.categories], dtype=np.int8)
+    status = np.where(places < 0, -1, indices[statuses.codes[places]])
     return Grid(frame, kind, own_steps.astype(np.int64), [names[column] for column in order], places, status)
 
 

@@ -22,8 +22,12 @@ class Samples:
     @cached_property
     def grids(self) -> dict[str, Grid]:
         """One for each kind that the log has."""
-        kinds = pd.Categorical(self.log.rows["kind"], KINDS).codes
-        return {KINDS[at]: grid_of(self.log, KINDS[at], kinds == at) for at in sorted(pd.unique(kinds))}
+        kinds, grids = pd.Categorical(self.log.rows["kind"]), {}
+        for kind in KINDS:
+            is_wanted = np.asarray(kinds == kind)
+            if is_wanted.any():
+                grids[kind] = grid_of(self.log, kind, is_wanted)
+        return grids
 
     @cached_property
     def steps(self) -> list[int]:

@@ -180,6 +180,27 @@ def test_a_resume_of_a_locked_log_goes_on_in_a_copy_and_loses_nothing(locked, fi
         assert run.scalars.equals(whole.scalars)
 
 
+def test_a_checkpoint_carries_the_rows_that_never_reached_the_file(locked):
+    def save(trainer):
+        trainer.save_checkpoint("at8.ckpt")
+        locked.clear()
+        shutil.copytree("log", "as_killed")
+
+    data = batches(1) * STEPS
+    with warned("open in Excel"):
+        whole = fit(Module(), data, monitor(), At(3, lambda _: locked.add("gradients.csv")), At(8, save))
+    shutil.rmtree("log")
+    os.rename("as_killed", "log")
+    assert pd.read_csv("log/gradients.csv").empty
+    assert fit(Module(), data, monitor(), ckpt_path="at8.ckpt").frame.equals(whole.frame)
+
+
+def test_a_csv_that_is_overwritten_with_notes_costs_only_the_rows_that_it_held():
+    with warned("16 earlier rows could not be recovered", "16 rows could not be kept"):
+        run = train(At(5, lambda _: Path("log/gradients.csv").write_text("my notes\n")))
+    assert run.wide("rms").index.tolist() == list(range(4, STEPS))
+
+
 def test_with_several_ranks_samples_are_written_at_once_and_other_steps_wait(monkeypatch):
     start, opened, real_open = writer.FileWriter.__init__, [], open
 

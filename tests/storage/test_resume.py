@@ -229,6 +229,18 @@ def test_a_damaged_side_table_costs_a_resume_only_itself(whole):
     assert Path("log/gradients.scalars.csv.edited-1").read_text() == "my notes\n"
 
 
+def test_an_edit_after_the_checkpoint_and_a_foreign_superseded_file_are_both_kept(whole):
+    interrupted()
+    with open("log/gradients.csv", "a") as file:
+        file.write("# my note\n")
+    Path("log/gradients.superseded.csv").write_text("mine\n")
+    train(ckpt_path="ckpt/step=8.ckpt")
+    assert_same_log("log", whole)
+    assert Path("log/gradients.csv.edited-1").read_text().endswith("# my note\n")
+    assert Path("log/gradients.superseded.csv.edited-1").read_text() == "mine\n"
+    assert pd.read_csv("log/gradients.superseded.csv")["global_step"].unique().tolist() == [8, 10]
+
+
 def test_a_log_that_was_sorted_and_doubled_is_in_order_again_after_a_resume(whole):
     interrupted()
     path = Path("log/gradients.csv")
