@@ -12,7 +12,6 @@ from ..storage.parameters import Descriptions, ParameterRecords
 from ..tensors import sharding, zero
 from ..tensors.measure import measure, measure_norms
 from ..tensors.measurement import Measurement
-from ..tensors.quantized import is_quantized, unpacked_shape
 from ..tensors.ranks import Ranks
 from ..tensors.splitting import Slab, Split, dense, slabs_of_box, slabs_of_flat
 from .names import NamedParameter, walk
@@ -43,7 +42,7 @@ class Inventory:
         self._indices = {id(tensor): index for index, tensor in enumerate(self.tensors)}
         self._per_rank = sharding.left_to_each_rank(model)
         self._lazy = [tensor for tensor in self.tensors if nn.parameter.is_lazy(tensor)]
-        self.quantized = {index for index, tensor in enumerate(self.tensors) if is_quantized(tensor)}
+        self.quantized = {index for index, tensor in enumerate(self.tensors) if _is_quantized(tensor)}
         self.optimizers = list(optimizers)
         self.group_counts = [len(optimizer.param_groups) for optimizer in optimizers]
         self._signature = _signature(optimizers)
@@ -71,7 +70,7 @@ class Inventory:
 
     def shape(self, index: int) -> tuple[int, ...]:
         tensor = self.tensors[index]
-        unpacked = unpacked_shape(tensor) if index in self.quantized else None
+        unpacked = _unpacked_shape(tensor) if index in self.quantized else None
         if unpacked:
             return unpacked
         if id(tensor) in self._flat:
@@ -215,3 +214,22 @@ def as_optimizers(given: Any) -> list[Optimizer]:
         if not hasattr(optimizer, "param_groups"):
             raise TypeError(f"`optimizer` must be a torch optimizer, not {type(optimizer).__name__}.")
     return several
+
+
+def _is_quantized(parameter: Tensor) -> bool:
+    """Whether its stored numbers are codes, and not its values."""
+    stored = sharding.own_part(parameter)
+    # bitsandbytes may pack its codes into any type, and keeps their scales in an attribute.
+    if getattr(parameter, "quant_state", None) is not None:
+        return True
+    # torchao and quanto wrap the codes in a tensor that only poses as floats.
+    if type(stored).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return True
+    is_float = stored.is_floating_point() or stored.is_complex()
+    return not (parameter.requires_grad or stored.is_quantized or (is_float and stored.element_size() > 1))
+
+
+def _unpacked_shape(parameter: Tensor) -> tuple[int, ...] | None:
+    """If the parameter's own shape is that of its packed codes."""
+    shape = getattr(getattr(parameter, "quant_state", None), "shape", None)
+    return None if shape is None else tuple(shape)

@@ -1,10 +1,9 @@
-"""What is measured, one signal in each module."""
+"""What is measured."""
 
 from ..step.signal import Signal
 from .activations.signal import Activations
-from .applied_norm import AppliedNorm
+from .clipping import AppliedNorm, EarlyClipping
 from .cosine import Cosine
-from .early_clipping import EarlyClipping
 from .evidence.batch import BatchSize, BatchValues
 from .evidence.counters import Counters
 from .evidence.forwards import Forwards
@@ -17,16 +16,14 @@ from .evidence.nan_origin import NanOrigin
 from .evidence.operands import Operands
 from .evidence.relu_units import ReluUnits
 from .evidence.replicas import Replicas
-from .gradients import Gradients
 from .noise_scale import NoiseScale
 from .own_statistics import OwnStatistics
 from .parameter_status import ParameterStatus
+from .parameters import Gradients, Updates, Weights
 from .rival_losses import RivalLosses
 from .saved_tensors import SavedTensors
 from .scalars import LoggedScalars, Scalars
 from .settings import Settings
-from .updates import Updates
-from .weights import Weights
 
 # They are called in this order, which is also that of a step's rows.
 SIGNALS: list[type[Signal]] = [

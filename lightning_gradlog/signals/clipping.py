@@ -1,14 +1,17 @@
-"""Noticing that a loop changes its gradients by hand before it has them read."""
+"""Whether the gradients are changed: between their reading and the optimizer, or before they are read."""
 
 import math
+from itertools import compress
 
 from torch import Tensor
 
+from ..diagnosis.evidence import Applied
 from ..notices import warn
 from ..step.signal import Signal
 from ..step.step import Step
 from ..tensors.measure import measure_norms
 from ..tensors.measurement import Measurement
+from ..tensors.pending import Numbers
 
 _ROUNDING = 1e-2
 _NOT_FROM_A_BACKWARD = (
@@ -16,6 +19,35 @@ _NOT_FROM_A_BACKWARD = (
     "recorder. They are logged as the optimizer got them, after any clipping by hand. To have them read "
     "earlier, call recorder.step() at that place. To say that they are right, call it just before the step."
 )
+
+
+class AppliedNorm(Signal):
+    """Their norm once more, which shows whether something has clipped or cleared them.
+
+    A sample takes that of all the optimizer's gradients. Other steps take only the selected ones, for the
+    rules, and not on a sharded model, where it would be a collective.
+    """
+
+    def with_applied_gradients(self, step: Step, divisor: Tensor | float) -> None:
+        inventory, part = step.inventory, step.part
+        if inventory.is_under_sharding and not step.is_due:
+            return
+        selected = list(compress(part.indices, step.trainable.is_applied))
+        indices = selected + part.others if step.is_due else selected
+        norms = inventory.measure(indices, inventory.gradients(indices), self.loop.ranks, measure_norms)
+        scale = Numbers([divisor])
+
+        def finish() -> None:
+            if step.totals.skipped:
+                return
+            squares, [unit] = norms.squares(), scale.values()
+            step.evidence.applied = Applied(
+                step.totals.norm, math.sqrt(squares[: len(selected)].sum()) / unit
+            )
+            if step.is_due:
+                step.applied_norm = math.sqrt(squares.sum()) / unit
+
+        step.when_ready(finish, norms, scale)
 
 
 class EarlyClipping(Signal):
