@@ -62,7 +62,8 @@ def sandbox(
             undo.callback(refill, container, container.copy())
         for weight in model.parameters() if weights else ():
             undo.callback(setattr, weight, "requires_grad", weight.requires_grad)
-            if type(weight.data) is Tensor and not weight.is_inference():  # And not a quantized one.
+            is_plain = type(weight.data) is Tensor and not nn.parameter.is_lazy(weight)  # Nor quantized.
+            if is_plain and not weight.is_inference():
                 undo.callback(_refill_weight, weight, weight.data, weight.data.to("cpu", copy=True))
         for rewind in filter(None, map(_rewind_of, held)):
             undo.callback(rewind)

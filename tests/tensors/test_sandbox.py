@@ -67,6 +67,15 @@ def test_it_runs_from_an_earlier_random_state_and_goes_on_from_the_present_one()
     assert draws() == second
 
 
+def test_a_lazy_layer_that_has_not_run_does_not_keep_the_other_weights_from_being_put_back():
+    net = nn.ModuleList([nn.LazyLinear(3), nn.Linear(2, 2)])
+    before = net[1].weight.tolist()
+    with sandbox(net, CPU, weights=True):
+        net[1].weight.data.zero_()
+    assert net[1].weight.tolist() == before
+    assert net[0].has_uninitialized_params()
+
+
 def test_a_graph_from_before_can_still_go_backward():
     net = Restless().eval()
     loss = net(torch.randn(5, 3)).sum()
