@@ -138,6 +138,8 @@ class Carrier:
         draft.write(table.header)
         last_step = -1
         for block in filter(None, blocks):
+            if step_of(block) < last_step:  # Earlier rows have been pasted below what the checkpoint knows.
+                raise NotAsWritten
             end = step_of(block[block.rfind(b"\n", 0, -1) + 1 :])
             if end < self._parting:
                 draft.write(block)

@@ -250,6 +250,17 @@ def test_a_log_that_was_sorted_and_doubled_is_in_order_again_after_a_resume(whol
     assert path.read_text() == Path(whole.path).read_text()
 
 
+@pytest.mark.parametrize("file", ["gradients.csv", "gradients.scalars.csv"])
+def test_early_rows_that_were_pasted_below_the_last_are_not_carried_over_twice(whole, file):
+    train(max_epochs=2)
+    path = Path("log", file)
+    lines = path.read_bytes().splitlines(keepends=True)
+    path.write_bytes(b"".join(lines + lines[1:3]))
+    train(ckpt_path="ckpt/step=8.ckpt")
+    assert pd.read_csv(path)["global_step"].is_monotonic_increasing
+    assert_same_log("log", whole)
+
+
 def test_each_optimizers_count_survives_a_resume():
     options = {"module": lambda: Gan(3), "validation": None, "watch": {"every_n_steps": 3}}
     whole = train(**options).frame
