@@ -247,7 +247,7 @@ class GradientMonitor(StepHooks):
             super()._end(failed=failed, stopped_by=stopped_by)
         finally:
             self._tell_parent_process()
-        diagnosis = session.logbook.judge.diagnosis
+        diagnosis = session.logbook.diagnosis
         findings = diagnosis.findings() + diagnosis.findings(ignored=True)
         is_explained = any(finding.rule == "unobserved" for finding in findings)
         if not (failed or is_explained) and self._counter.had_backward and self._counter.step == 0:

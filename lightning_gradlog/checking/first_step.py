@@ -37,7 +37,7 @@ def first_step(trial: Trial, optimizers: Sequence[Optimizer]) -> Observation:
     )
     measurer = Measurer(options, loop, 0, {})
     try:
-        seen = _measure(trial, measurer, loop).gradients
+        seen = _measure(trial, measurer, loop).observation
         if (seen.trainable & ~seen.has_grad).any():  # How those layers run is watched in the step after.
             seen.evidence.forwards = _measure(trial, measurer, loop).evidence.forwards
     finally:
@@ -63,7 +63,7 @@ def _measure(trial: Trial, measurer: Measurer, loop: Loop) -> Step:
         step = measurer.measure(0, 0)
         assert step is not None  # Every step is due.
         step.add_loss(StepLoss(step.reading.window, loop))
-        step.finish()
+        step.collect()
         if step.evidence.alarm.is_nonfinite:
             measurer.examine(step)
         measurer.end_batch()

@@ -72,7 +72,7 @@ class Diagnosis:
             self._judge(own.running, optimizer, seen)
         elif self._spoiled_at is None:
             self._judge([record for record in own.running if record.rule.sees_nonfinite], optimizer, seen)
-        if not alarm.spoils:
+        if not alarm.spoils_weights:
             return None
         if self._spoiled_at is None:
             self._spoiled_at = seen.step

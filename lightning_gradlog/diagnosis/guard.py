@@ -69,7 +69,7 @@ class Alarm(NamedTuple):
     limit: float = 0.0
 
     @property
-    def spoils(self) -> bool:
+    def spoils_weights(self) -> bool:
         """Whether NaN is about to reach the weights, or has stopped the training."""
         return self.is_nonfinite and not self.is_skipped
 
@@ -155,7 +155,7 @@ class Guard:
         alarm = self.preview(optimizer, step, totals)
         recent = self._recent[optimizer]
         recent.overflows, recent.overflows_since = alarm.overflows, alarm.overflows_since
-        if alarm.spoils and self._nonfinite_at is None:
+        if alarm.spoils_weights and self._nonfinite_at is None:
             self._nonfinite_at = step
         if alarm.is_nonfinite and alarm.is_skipped:
             recent.skipped_nonfinite += 1

@@ -95,7 +95,7 @@ class Report(NamedTuple):
 
 
 # All that is wrong at a step. That is `[]` if the step passes, and None if it tells nothing.
-Verdict = Sequence[Report] | None
+Reports = Sequence[Report] | None
 
 
 @dataclass
@@ -130,10 +130,10 @@ class Rule:
     def __init_subclass__(cls) -> None:
         dataclass(cls)
 
-    def judge(self, seen: Observation, /, *evidence: Any, **_: Any) -> Verdict:
+    def judge(self, seen: Observation, /, *evidence: Any, **_: Any) -> Reports:
         raise NotImplementedError
 
-    def judge_event(self, event: Event) -> Verdict:
+    def judge_event(self, event: Event) -> Reports:
         """For what happens outside a step."""
         return None
 

@@ -126,7 +126,8 @@ class BadSteps:
         is_bad = own.is_nonfinite or own.overflows or own.spike
         if ranks.size == 1 or not ranks.reduce(np.array([float(bool(is_bad))]), dist.ReduceOp.MAX)[0]:
             return own
-        return max(ranks.from_all(own), key=lambda a: (a.spoils, a.is_nonfinite, a.overflows, a.spike))
+        alarms = ranks.from_all(own)
+        return max(alarms, key=lambda a: (a.spoils_weights, a.is_nonfinite, a.overflows, a.spike))
 
     @property
     def _is_deepspeed(self) -> bool:

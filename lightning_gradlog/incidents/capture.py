@@ -75,7 +75,7 @@ class Capture:
 
     def take(self, step: Step, calls: Sequence[Call], buffers: Buffers) -> dict[str, Any] | None:
         """Give the step its blame and its row. On rank 0, returns the content of its file, if any."""
-        self._is_spoiled = step.evidence.alarm.spoils
+        self._is_spoiled = step.evidence.alarm.spoils_weights
         sources: list[Delivery | None] = [None] * len(calls)
         sizes = [0] * len(calls)
         with suppress(Exception):  # A batch may hold anything, and the other ranks are waiting.

@@ -1,4 +1,4 @@
-"""All that leaves a run: its rows and findings for the files, the console and the loop's listener."""
+"""The half of a run that needs only numbers: it has each step judged, written and told of."""
 
 import platform
 from collections.abc import Callable
@@ -6,26 +6,31 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
+from ..diagnosis.diagnosis import Diagnosis
+from ..diagnosis.evidence import EmptyStep
+from ..diagnosis.old_checkpoints import diagnosis_state_in
 from ..diagnosis.rule import Setup
+from ..notices import NonFiniteError
 from ..options import Options
-from ..schema import STEPS, Records
+from ..schema import STEPS, Finding, Records
 from ..step.loop import Loop
 from ..step.step import Step
 from ..storage.contents import LogContents
 from ..storage.metadata import Metadata
 from ..version import __version__
-from .judge import Judge
 from .measurer import Measurer
 from .messages import Messages
+from .step_queue import StepQueue
+from .step_table import StepTable
 from .writer import Start, Writer, open_writer
 
 
 class Logbook:
-    """It takes what the judge has made of each step to the writer and the user.
+    """It takes each step from the queue to the writer and the rules, and their findings to the user.
 
     Attributes:
         writer: Does nothing until `open`.
@@ -34,11 +39,17 @@ class Logbook:
 
     def __init__(self, options: Options, loop: Loop, start: Start, measurer: Measurer) -> None:
         self._options, self._loop, self._start, self._measurer = options, loop, start, measurer
-        self.judge = Judge(loop, self._setup(), options.ignore, start, self.write)
+        self.queue = StepQueue()
+        self.diagnosis = Diagnosis(self._setup(), diagnosis_state_in(start.state), start.step, options.ignore)
+        as_of_release_0_2 = start.state.get("signals", {}).get("Steps", [])
+        tallies = start.state.get("tallies") or as_of_release_0_2
+        self._step_table = StepTable(loop.max_norm if loop.clips_as_told else None, tallies)
         self.messages = Messages(options, measurer.selection, is_rank_zero=loop.ranks.rank == 0)
         self.writer = Writer()
         self.is_open = False
         self.close_listener: Callable[[str | None], None] | None = None
+        self._news: list[Finding] = []  # Each warning as it was when it came up, until the user is told.
+        self._trouble: str | None = None  # A description of the last step, if it had NaN.
 
     def open(self) -> None:
         """A collective, which raises on all ranks."""
@@ -58,14 +69,46 @@ class Logbook:
         if self.writer.is_full:
             self.flush(workbook=False)
 
+    def judge(self, *, may_wait: bool = True) -> None:
+        """The steps that have waited, in their order. This runs no collective."""
+        for step in iter(partial(self.queue.first, may_wait=may_wait), None):
+            try:
+                step.collect()
+                step.rows.append(self._step_table.add(step))
+                self.write(step)
+            finally:
+                self.queue.steps.popleft()
+            if not step.is_empty:
+                if not step.had_backward and step.observation.applied.any():
+                    self._loop.on_step_without_backward()
+                self._trouble = self.diagnosis.observe(step.optimizer, step.observation)
+            elif not self._loop.is_manual:
+                self.diagnosis.observe_event(step.optimizer, EmptyStep(step.number))
+            self._news += self.diagnosis.news()
+
+    def judge_after_failure(self) -> None:
+        """A second failure must not keep the findings so far from the log."""
+        with suppress(Exception):
+            self.judge(may_wait=False)
+            self.queue.drop_newest_unless_it_arrives()
+            self.judge()
+
     def catch_up(self, *, may_wait: bool = True) -> None:
-        """Judge the steps that have waited, and warn of what is new. This runs no collective."""
-        self.judge.drain(may_wait=may_wait)
-        news = self.judge.take_news()
+        """Judge, and warn of what is new."""
+        self.judge(may_wait=may_wait)
+        news = self._take_news()
         if news:
             self.flush(workbook=False)
-            self._loop.listener.take_findings(self._measurer.schedule.step, self.judge.diagnosis.findings())
+            self._loop.listener.take_findings(self._measurer.schedule.step, self.diagnosis.findings())
             self.messages.warn_of(news)
+
+    def refuse_last_step(self) -> NoReturn:
+        """It has NaN. The log is brought up to date first."""
+        self.judge()
+        news = self._take_news()
+        self.flush()
+        self.messages.warn_of(finding for finding in news if finding.rule != "nonfinite")
+        raise NonFiniteError(self._trouble)
 
     def flush(self, *, workbook: bool | None = None) -> None:
         self.writer.flush(self._metadata(), workbook=workbook)
@@ -74,13 +117,20 @@ class Logbook:
         return self.writer.contents(self._metadata())
 
     def state(self) -> dict[str, Any]:
-        return self.judge.state() | self.writer.state()
+        """A signal handler may ask while steps wait. Their rows then go into the checkpoint."""
+        table = self._step_table.copy()
+        waiting = [[step.number, step.epoch, *table.add(step).values[0]] for step in list(self.queue.steps)]
+        own = {"diagnosis": self.diagnosis.state(), "tallies": table.state(), "waiting_steps": waiting}
+        return own | self.writer.state()
 
     def close(self, *, failed: bool, stopped_by: str | None) -> None:
         """The rows are written whatever else fails."""
         metadata = None
         try:
-            self.judge.finish(failed=failed)
+            if failed:
+                self.judge_after_failure()
+            else:
+                self.judge()
             self._measurer.stop()
             metadata = replace(self._metadata(finished=not failed), stopped_by=stopped_by)
             if not failed:
@@ -91,8 +141,12 @@ class Logbook:
             self._loop.listener.close, self._measurer.schedule.step, metadata.findings
         )
         if self.is_open:
-            self.messages.warn_of(self.judge.take_news(finished=not failed))
+            self.messages.warn_of(self._take_news(finished=not failed))
             self.messages.sum_up(self._measurer.selection, metadata, failed, self.writer.paths)
+
+    def _take_news(self, *, finished: bool = False) -> list[Finding]:
+        news, self._news = self._news + self.diagnosis.news(finished=finished), []
+        return news
 
     def _setup(self) -> Setup:
         options, loop, selection = self._options, self._loop, self._measurer.selection
@@ -109,7 +163,7 @@ class Logbook:
         )
 
     def _metadata(self, *, finished: bool = False) -> Metadata:
-        loop, measurer, diagnosis = self._loop, self._measurer, self.judge.diagnosis
+        loop, measurer, diagnosis = self._loop, self._measurer, self.diagnosis
         in_effect = {
             "every_n_steps": loop.every_n_steps,
             "flush_every_n_steps": self._options.flush_interval,
@@ -127,7 +181,7 @@ class Logbook:
             ignored=diagnosis.findings(finished=finished, ignored=True),
             selected=measurer.selection.count(),
             checks=diagnosis.checks(),
-            tallies=self.judge.step_table.copy().tallies,
+            tallies=self._step_table.copy().tallies,
             **from_signals,
         )
 

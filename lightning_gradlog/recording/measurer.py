@@ -137,7 +137,7 @@ class Measurer:
         if self._reading:
             self._read_gradients(is_scaled=True)
 
-    def take_loops_word(self, loss: Tensor | float | None, batch: Batches | None) -> None:
+    def mark_complete(self, loss: Tensor | float | None, batch: Batches | None) -> None:
         """The loop itself says that the gradients are complete, and what went into them."""
         window, self.batch = self.window, batch
         if not window.is_read_for_good:

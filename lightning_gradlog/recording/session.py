@@ -8,7 +8,6 @@ from torch.optim import Optimizer
 
 from ..diagnosis.evidence import Batches, Crash
 from ..incidents.bad_steps import BadSteps
-from ..notices import NonFiniteError
 from ..options import Options
 from ..schema import SCALARS, Records
 from ..signals.evidence.nan_origin import NanOrigin, is_about_nan
@@ -144,7 +143,7 @@ class Session:
         """Also for a batch that was cut short, before whatever follows it."""
         self._measurer.end_batch()
         must_flush = self._schedule.take_flush()
-        if must_flush or self.logbook.judge.is_due:
+        if must_flush or self.logbook.queue.is_due:
             self.logbook.catch_up(may_wait=False)
         if must_flush:
             self.logbook.flush()
@@ -154,15 +153,15 @@ class Session:
         for optimizer, gap in self._gaps.before_batch(self._measurer.selection, self._schedule.step):
             if gap.moved and not self.logbook.is_open:
                 self.open()
-            self.logbook.judge.drain(may_wait=True)
-            self.logbook.judge.diagnosis.observe_event(optimizer, gap)
+            self.logbook.judge()
+            self.logbook.diagnosis.observe_event(optimizer, gap)
             self.logbook.catch_up()
 
     # What the loop logs
 
     def log_step(self, loss: Tensor | float | None, batches: Batches | None) -> None:
         """For a loop that tells only at the step what went into it, and vouches for its gradients."""
-        self._measurer.take_loops_word(loss, batches)
+        self._measurer.mark_complete(loss, batches)
 
     def log(self, scalars: Mapping[str, Tensor | float]) -> None:
         """Keep scalars for the coming step, in case it is recorded."""
@@ -200,11 +199,11 @@ class Session:
         if self.loop.ranks.size > 1 or not is_about_nan(error):
             return
         self._enqueue()
-        self.logbook.judge.finish(failed=True)
+        self.logbook.judge_after_failure()
         origin = self._measurer.find(NanOrigin).explain(error)
         if origin:
             crash = Crash(self._schedule.step, self._measurer.batch, origin)
-            self.logbook.judge.diagnosis.observe_event(0, crash)
+            self.logbook.diagnosis.observe_event(0, crash)
 
     def close(self, *, failed: bool, stopped_by: str | None = None) -> None:
         """Runs no collective. After a failure, it is not known whether the last update happened."""
@@ -230,7 +229,7 @@ class Session:
         with self.faults:
             self.after_step()
             if is_due:  # The guard must see the steps in their order.
-                self.logbook.judge.drain(may_wait=True)
+                self.logbook.judge()
             step = self._measurer.measure(optimizer, epoch)
         if is_due or self.options.guard:
             loss = StepLoss(step.reading.window if step else Window(), self.loop)
@@ -246,7 +245,7 @@ class Session:
     def _record(self, step: Step) -> None:
         """Its rows do not wait in the queue: nothing that happens from here on can cost them."""
         with self.faults.among_collectives():
-            step.finish()
+            step.collect()
         self.logbook.messages.announce(step, self._measurer.signals)
         self.logbook.write(step)
         self._awaiting_update = self._last_recorded = step
@@ -269,22 +268,16 @@ class Session:
 
     def _judge_at_once(self, step: Step) -> None:
         """A NaN is told of, or raised, before the optimizer can apply it."""
-        logbook = self.logbook
         self._enqueue()
-        if self.options.on_nonfinite == "warn" or not step.evidence.alarm.spoils:
-            logbook.catch_up()
-            return
-        self._awaiting_update, self._will_gather_tensors = None, False
-        logbook.judge.drain(may_wait=True)
-        news = logbook.judge.take_news()
-        logbook.flush()
-        logbook.messages.warn_of(finding for finding in news if finding.rule != "nonfinite")
-        raise NonFiniteError(logbook.judge.trouble)
+        if self.options.on_nonfinite != "warn" and step.evidence.alarm.spoils_weights:
+            self._awaiting_update, self._will_gather_tensors = None, False
+            self.logbook.refuse_last_step()
+        self.logbook.catch_up()
 
     def _enqueue(self) -> None:
         step, self.awaiting_optimizer = self.awaiting_optimizer, None
         if step:
-            self.logbook.judge.add(step)
+            self.logbook.queue.add(step)
 
     def _finish_update(self) -> None:
         step, self._awaiting_update = self._awaiting_update, None
@@ -296,7 +289,7 @@ class Session:
             self.faults.agree()
         if step is None or self.faults.cause:
             return
-        step.finish()
+        step.collect()
         self.logbook.write(step)
         if will_gather:
             with self.faults.among_collectives():

@@ -83,7 +83,7 @@ class EarlyClipping(Signal):
         def finish() -> None:
             if earlier is None or not step.totals.norm or not math.isfinite(step.totals.norm):
                 return
-            before = math.sqrt(earlier.squares()[step.part.rows[step.gradients.applied]].sum())
+            before = math.sqrt(earlier.squares()[step.part.rows[step.observation.applied]].sum())
             factor = before / (step.totals.scale or 1) / step.totals.norm
             # Dividing by a whole number is a mean over micro-batches or ranks.
             if factor > 1 and abs(factor - round(factor)) > _ROUNDING and self.loop.ranks.rank == 0:
@@ -95,11 +95,11 @@ class EarlyClipping(Signal):
                 )
 
         def tell() -> None:
-            if step.gradients.applied.any() and self.loop.ranks.rank == 0 and not self._has_warned:
+            if step.observation.applied.any() and self.loop.ranks.rank == 0 and not self._has_warned:
                 self._has_warned = True
                 warn(_NOT_FROM_A_BACKWARD.format(step.number))
 
         if not self.loop.says_when_to_read and step.reading.is_from_the_step:
-            step.when_ready(self.sparing(tell))
+            step.when_ready(self.contained(tell))
         elif earlier is not None and self.loop.says_when_to_read:
-            step.when_ready(self.sparing(finish), earlier)
+            step.when_ready(self.contained(finish), earlier)

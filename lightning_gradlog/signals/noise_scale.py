@@ -258,7 +258,7 @@ class NoiseScale(Signal):
         return self._obstacle and f"There is no `noise_scale`, because {self._obstacle}."
 
     def _finish(self, step: Step, terms: TermSums | str) -> None:
-        seen = step.gradients
+        seen = step.observation
         if seen.skipped or not 0 < seen.total_norm < math.inf:
             return None
         if isinstance(terms, str) or terms.number < 2:

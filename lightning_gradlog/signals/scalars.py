@@ -38,7 +38,7 @@ class Scalars(Signal):
         rates = NamedNumbers({name: lr for name, lr in given.items() if lr is not None})
 
         def finish() -> None:
-            norms = {"grad_norm": step.gradients.selected_norm, "loss_scale": step.totals.scale}
+            norms = {"grad_norm": step.observation.selected_norm, "loss_scale": step.totals.scale}
             own = {"loss": step.loss} | rates.by_name() | norms
             # Averaging needs a collective, and ranks need not agree to record between samples.
             means = step.rank_means if step.is_due or self.loop.ranks.size == 1 else {}

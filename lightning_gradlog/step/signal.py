@@ -110,16 +110,16 @@ class Signal:
         if self.loop.ranks.rank == 0 and not had_failed:
             warn(f"The rules can no longer see {self.purpose}. The log goes on. The cause: {error!r:.300}")
 
-    def sparing(self, finish: Callable[[], None]) -> Callable[[], None]:
+    def contained(self, finish: Callable[[], None]) -> Callable[[], None]:
         """A function for `when_ready`, or for a hook, whose errors go to `fail`."""
 
-        def spared() -> None:
+        def call() -> None:
             try:
                 finish()
             except Exception as error:
                 self.fail(error)
 
-        return spared
+        return call
 
 
 class Subscribers:

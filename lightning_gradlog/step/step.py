@@ -117,8 +117,8 @@ class Step:
             time.sleep(0.01)
         return True
 
-    def finish(self) -> None:
-        """Wait for all that was started, in one transfer, and let each signal turn its part into results."""
+    def collect(self) -> None:
+        """Wait for what was started since the last call, in one transfer, and let the signals finish it."""
         fetch(self._pending)
         finishers, self._finishers, self._pending = self._finishers, [], []
         for finish in finishers:
@@ -131,7 +131,7 @@ class Step:
         return self.reading.totals(self.part, self.trainable)
 
     @cached_property
-    def gradients(self) -> Observation:
+    def observation(self) -> Observation:
         """What the rules are shown."""
         squares = self.reading.squares(self.part)
         counts, is_seen = self.reading.selected.sizes(self.part.rows)

@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_gradlog import GradientMonitor, GradlogWarning, list_runs, read
 from lightning_gradlog.cli import main
-from lightning_gradlog.recording.judge import Judge
+from lightning_gradlog.recording.step_table import StepTable
 from tests.diagnosis.trainings import Net, examples, learner
 from tests.report.books import book_of, words
 from tests.report.logs import CHECKS, rows, write_log
@@ -63,7 +63,7 @@ def test_any_state_but_running_and_finished_is_an_early_end_in_every_view(state,
 
 def test_a_stopped_recording_has_no_verdict(capsys, monkeypatch):
     def break_it(_):
-        monkeypatch.setattr(Judge, "_judge_first", None)
+        monkeypatch.setattr(StepTable, "add", None)
 
     with pytest.warns(GradlogWarning, match="logging has stopped"):
         fit(learner(), examples(5), monitor(excel=True), At(3, break_it))

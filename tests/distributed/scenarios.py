@@ -602,7 +602,7 @@ SCENARIOS = {
     "late_sharded": late,
     "fault_in_nothing": partial(faulty, place=None),
     "fault_in_measuring": partial(faulty, place="recording.measurer.Reading"),
-    "fault_in_judging": partial(faulty, place="recording.judge.StepTable._applied_norm"),
+    "fault_in_judging": partial(faulty, place="recording.step_table.StepTable._applied_norm"),
     "fault_in_updates": partial(faulty, place="signals.parameters._WeightCopy.changes"),
     **{f"skipping_{layout}": partial(skipping, layout=layout) for layout in SKIPPING_LAYOUTS},
     "same_data": same_data,

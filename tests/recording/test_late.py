@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.overrides import TorchFunctionMode
 
 from lightning_gradlog import GradientRecorder, GradlogWarning, NonFiniteError, read
-from lightning_gradlog.recording import judge
+from lightning_gradlog.recording import step_queue
 from lightning_gradlog.recording.session import Session
 from lightning_gradlog.schema import KINDS
 from tests.diagnosis.test_guard import warns_of, with_targets_times
@@ -25,7 +25,7 @@ EVENTS = "start_batch", "before_backward", "after_backward", "before_step", "bef
 
 @pytest.fixture(autouse=True)
 def _as_with_slow_steps(monkeypatch):
-    monkeypatch.setattr(judge, "_LONGEST_WAIT_SECONDS", 0)
+    monkeypatch.setattr(step_queue, "_LONGEST_WAIT_SECONDS", 0)
 
 
 @pytest.fixture
@@ -165,7 +165,7 @@ def test_raise_still_stops_before_the_update(on):
 @pytest.fixture(params=["late", "quiet"])
 def waiting(request, monkeypatch):
     """Options for a Trainer whose steps wait, for one reason or the other."""
-    monkeypatch.setattr(judge, "_LONGEST_WAIT_SECONDS", math.inf)
+    monkeypatch.setattr(step_queue, "_LONGEST_WAIT_SECONDS", math.inf)
     return request.getfixturevalue("on") if request.param == "late" else {}
 
 
@@ -218,7 +218,7 @@ def test_after_an_exception_a_device_that_does_not_answer_costs_only_the_last_st
         monkeypatch.setattr(torch.cpu.Event, "synchronize", lambda _: pytest.fail("This would never return."))
         raise KeyError("Another rank has left.")
 
-    monkeypatch.setattr(judge, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(step_queue, "_PATIENCE_SECONDS", 0.05)
     with pytest.raises(KeyError):
         fit(Module(), batches(9), monitor(every_n_steps=50), At(7, fail))
     assert_steps(read("log"), batches(6))

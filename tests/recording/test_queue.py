@@ -10,8 +10,8 @@ import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
 from lightning_gradlog import GradientNoise, GradientRecorder, GradlogWarning, read
-from lightning_gradlog.recording import judge
-from lightning_gradlog.recording.judge import Judge
+from lightning_gradlog.recording import step_queue
+from lightning_gradlog.recording.logbook import Logbook
 from lightning_gradlog.recording.measurer import Measurer
 from tests.diagnosis.test_guard import root_of_zero_if_marked, twice_sick, with_targets_times
 from tests.reference import mse
@@ -145,18 +145,23 @@ def outcome(training):
 @pytest.fixture
 def lengths(monkeypatch):
     """Of the queue, each time that it is drained."""
-    found, drain = [], Judge.drain
-    monkeypatch.setattr(Judge, "drain", lambda own, **how: found.append(len(own._queue)) or drain(own, **how))
+    found, judge = [], Logbook.judge
+
+    def counted(own, **how):
+        found.append(len(own.queue.steps))
+        judge(own, **how)
+
+    monkeypatch.setattr(Logbook, "judge", counted)
     return found
 
 
 @pytest.mark.parametrize("name", TRAININGS)
 def test_the_log_and_the_warnings_are_those_of_steps_that_do_not_wait(name, lengths, monkeypatch):
-    monkeypatch.setattr(judge, "_LONGEST_WAIT_SECONDS", math.inf)
+    monkeypatch.setattr(step_queue, "_LONGEST_WAIT_SECONDS", math.inf)
     after_waiting = outcome(TRAININGS[name])
     assert max(lengths) >= 8
     lengths.clear()
-    monkeypatch.setattr(judge, "_LONGEST_WAIT_SECONDS", 0)
+    monkeypatch.setattr(step_queue, "_LONGEST_WAIT_SECONDS", 0)
     assert after_waiting == outcome(TRAININGS[name])
     assert max(lengths) <= 2
 
@@ -164,7 +169,7 @@ def test_the_log_and_the_warnings_are_those_of_steps_that_do_not_wait(name, leng
 @pytest.mark.parametrize(("seconds", "most"), [(1.0, 2), (0.07, 5), (0.0, 50)])
 def test_steps_wait_for_a_quarter_of_a_second_or_50_steps_at_most(lengths, monkeypatch, seconds, most):
     now = [1.0]
-    monkeypatch.setattr(judge, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(step_queue, "time", SimpleNamespace(monotonic=lambda: now[0]))
 
     def slow(net, batch):
         now[0] += seconds
@@ -196,7 +201,7 @@ def test_a_checkpoint_from_within_our_own_work_keeps_the_waiting_steps(monkeypat
             module.trainer.save_checkpoint("requeue.ckpt")
         return measure(own, *arguments)
 
-    monkeypatch.setattr(judge, "_LONGEST_WAIT_SECONDS", math.inf)
+    monkeypatch.setattr(step_queue, "_LONGEST_WAIT_SECONDS", math.inf)
     with monkeypatch.context() as patch:
         patch.setattr(Measurer, "measure", interrupted)
         whole = train(module, data)

@@ -4,7 +4,7 @@ from dataclasses import field
 
 from ...schema import Mask
 from ..evidence import Event, Gap, Observation, no_layers, so_far
-from ..rule import Cause, Report, Rule, Verdict
+from ..rule import Cause, Report, Reports, Rule
 from ..words import Words
 
 _UNSEEN = (
@@ -38,7 +38,7 @@ class Unobserved(Rule):
     # Momentum and weight decay move what has had a gradient once.
     applied: Mask = field(default_factory=no_layers)
 
-    def judge(self, seen: Observation) -> Verdict:
+    def judge(self, seen: Observation) -> Reports:
         self.applied = so_far(self.applied, seen.applied)
         movement, graph = seen.evidence.movement, seen.evidence.graph
         if not movement:
@@ -51,7 +51,7 @@ class Unobserved(Rule):
         cause = self.SOME_UNSEEN if self.applied.any() else self.ALL_UNSEEN
         return [Report(cause, unseen, since=movement.since)]
 
-    def judge_event(self, event: Event) -> Verdict:
+    def judge_event(self, event: Event) -> Reports:
         if isinstance(event, Gap) and event.moved:
             return [Report(self.NO_STEP, event.moved, {"batches": event.batches}, among=event.names)]
         return None
@@ -80,7 +80,7 @@ class AlreadyClipped(Rule):
     cap: float = 0.0
     hits: list[tuple[int, float]] = field(default_factory=list)  # The step, and the largest layer's share.
 
-    def judge(self, seen: Observation) -> Verdict:
+    def judge(self, seen: Observation) -> Reports:
         norm = seen.total_norm
         if not norm or norm < self.cap * (1 - self.TOLERANCE):
             return []

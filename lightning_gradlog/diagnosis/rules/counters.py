@@ -1,7 +1,7 @@
 """Rules for the step counts of the loop, the optimizer and the scheduler, which should agree."""
 
 from ..evidence import Observation
-from ..rule import WITHDRAWN, Cause, Report, Rule, Verdict
+from ..rule import WITHDRAWN, Cause, Report, Reports, Rule
 from ..summaries import Counts
 
 _FEWEST_STEPS = 10
@@ -36,7 +36,7 @@ class LostState(Rule):
     _has_seen_optimizer: bool = False
     _has_seen_scheduler: bool = False
 
-    def judge(self, seen: Observation, counts: Counts) -> Verdict:
+    def judge(self, seen: Observation, counts: Counts) -> Reports:
         if self.optimizer is None:  # The other counts tell how far a run without our state has come.
             self.optimizer = max(counts.loop if counts.is_alone else 0, counts.scheduler or 0)
             if counts.predecessors == 2:  # A second one is an ordinary stage of fine-tuning.
@@ -116,7 +116,7 @@ class SchedulerPace(Rule):
     has_rate_changed: bool = False  # A scheduler that is given fractions of an epoch counts whole ones.
     _last: Counts | None = None
 
-    def judge(self, seen: Observation, counts: Counts) -> Verdict:
+    def judge(self, seen: Observation, counts: Counts) -> Reports:
         if counts.scheduler is None:
             return None
         last, self._last = self._last, counts

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...schema import Floats, Mask
 from ..evidence import Observation
-from ..rule import WITHDRAWN, Cause, Report, Rule, Verdict
+from ..rule import WITHDRAWN, Cause, Report, Reports, Rule
 from ..words import Words
 
 _MOST_HEADS = 4
@@ -65,7 +65,7 @@ class Vanishing(Rule):
     _known_heads: tuple[object, dict[str, list[str]]] | None = None
     _known_paths: tuple[object, list[_Path]] | None = None
 
-    def judge(self, seen: Observation) -> Verdict:
+    def judge(self, seen: Observation) -> Reports:
         paths = self._paths(seen)
         if not paths or seen.step < self.not_before:
             return None
@@ -81,7 +81,7 @@ class Vanishing(Rule):
             return []
         return self._judge_path(worst, seen)
 
-    def _judge_path(self, path: _Path, seen: Observation) -> Verdict:
+    def _judge_path(self, path: _Path, seen: Observation) -> Reports:
         structure, names = seen.structure, seen.layers.names
         steps, of_first, of_front = zip(*self.recent, strict=True)
         first, head = names[path.matrices[0]], names[path.head]
@@ -193,7 +193,7 @@ class Fading(Rule):
     peak: Floats = field(default_factory=lambda: np.zeros(0))
     sums: Floats = field(default_factory=lambda: np.zeros(0))
 
-    def judge(self, seen: Observation) -> Verdict:
+    def judge(self, seen: Observation) -> Reports:
         rms = seen.applied_rms
         if len(self.sums) != len(rms):
             self.count = 0

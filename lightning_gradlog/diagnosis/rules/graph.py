@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ..evidence import Observation
-from ..rule import Cause, Report, Rule, Verdict
+from ..rule import Cause, Report, Reports, Rule
 from ..structure import REARRANGING, Node, Structure
 from ..words import Words
 
@@ -36,7 +36,7 @@ class Unregistered(GraphRule):
         severity="note",
     )
 
-    def judge(self, seen: Observation, graph: Structure) -> Verdict:
+    def judge(self, seen: Observation, graph: Structure) -> Reports:
         if not graph.strays:
             return []
         untrained = [stray.name for stray in graph.strays if stray.name and not stray.in_optimizer]
@@ -68,7 +68,7 @@ class DoubleSoftmax(GraphRule):
         "gradient."
     )
 
-    def judge(self, seen: Observation, graph: Structure) -> Verdict:
+    def judge(self, seen: Observation, graph: Structure) -> Reports:
         for node in graph.nodes:
             # Without a reduction, nll_loss is also a way to pick out probabilities.
             only_picks = node.operation == "NllLoss" and node.shape != ()
@@ -117,7 +117,7 @@ class Broadcast(GraphRule):
         "Give both one shape, with squeeze or unsqueeze.",
     )
 
-    def judge(self, seen: Observation, graph: Structure) -> Verdict:
+    def judge(self, seen: Observation, graph: Structure) -> Reports:
         places = [place for place, node in enumerate(graph.nodes) if node.operation in _DIFFERENCES]
         pairings = list(filter(None, (_pairing(graph, place) for place in places)))
         pairings += _outer_products(graph, seen.evidence.factors)

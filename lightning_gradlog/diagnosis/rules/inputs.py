@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import field
 
 from ..evidence import Observation
-from ..rule import WITHDRAWN, Cause, Report, Rule, Verdict
+from ..rule import WITHDRAWN, Cause, Report, Reports, Rule
 from ..structure import Structure
 from ..summaries import Batch, BatchTensor, LayerInput
 from ..words import Words
@@ -50,7 +50,7 @@ class InputScale(Rule):
     MOSTLY = 0.8
     LITTLE_SPREAD = 0.1
 
-    def judge(self, seen: Observation, inputs: Sequence[LayerInput]) -> Verdict:
+    def judge(self, seen: Observation, inputs: Sequence[LayerInput]) -> Reports:
         least, most = _USUAL_SIZES
         for layer, values, saturated in inputs:
             if values.is_constant or not values.rms:  # Such as the first state of a recurrent cell.
@@ -93,7 +93,7 @@ class InputDrift(BatchRule):
     latest: dict[str, float] = field(default_factory=dict)
     erratic: set[str] = field(default_factory=set)
 
-    def judge(self, seen: Observation, batch: Batch) -> Verdict:
+    def judge(self, seen: Observation, batch: Batch) -> Reports:
         if seen.evidence.alarm.spike:  # One odd batch is no trend.
             return None
         factors = {tensor: self._follow(tensor) for tensor in batch.tensors}
@@ -153,7 +153,7 @@ class OddBatch(BatchRule):
     first: float | None = None
     has_changed: bool = False
 
-    def judge(self, seen: Observation, batch: Batch) -> Verdict:
+    def judge(self, seen: Observation, batch: Batch) -> Reports:
         reports = []
         inputs = batch.inputs
         holds_examples = len(inputs.values.shape) > 1  # And is no mere index for a step that makes its own.
@@ -196,7 +196,7 @@ class SameData(BatchRule):
 
     last: float | None = None
 
-    def judge(self, seen: Observation, batch: Batch) -> Verdict:
+    def judge(self, seen: Observation, batch: Batch) -> Reports:
         if batch.is_shared is None:
             return None
         last, self.last = self.last, batch.fingerprint

@@ -7,7 +7,7 @@ from statistics import fmean, median, stdev
 
 from ..evidence import EmptyStep, Event, Observation
 from ..history import WINDOW, LossHistory
-from ..rule import WITHDRAWN, Cause, Report, Rule, Verdict
+from ..rule import WITHDRAWN, Cause, Report, Reports, Rule
 from ..structure import Structure
 from ..words import Words
 
@@ -29,14 +29,14 @@ class NoLoss(Rule):
 
     has_begun: bool = False  # Before the first loss, a replay buffer may be filling.
 
-    def judge(self, seen: Observation, loss: float) -> Verdict:
+    def judge(self, seen: Observation, loss: float) -> Reports:
         self.has_begun = True
         if math.isfinite(loss):
             return []
         why = "though the gradients were finite. Look for a term that is a mean over nothing."
         return [Report(self.MISSING, facts={"what": Words("The loss was {loss}"), "loss": loss, "why": why})]
 
-    def judge_event(self, event: Event) -> Verdict:
+    def judge_event(self, event: Event) -> Reports:
         if not (isinstance(event, EmptyStep) and self.has_begun):
             return None
         what = Words("There was no loss", lightning="training_step returned None")
@@ -79,7 +79,7 @@ class LossRising(Rule):
     window_start: int | None = None
     has_run_away: bool = False
 
-    def judge(self, seen: Observation) -> Verdict:
+    def judge(self, seen: Observation) -> Reports:
         if self.window_start is None:
             self.window_start = seen.step
         if not self.losses.ends_window or _is_a_policys(self.losses, seen.structure):
@@ -88,7 +88,7 @@ class LossRising(Rule):
         window = sorted(self.losses.latest[-WINDOW:])
         return self._thrown(median(window)) or self._risen(window, since, seen)
 
-    def _thrown(self, level: float) -> Verdict:
+    def _thrown(self, level: float) -> Reports:
         """A rate that is far too high does its harm before there is a start to compare with."""
         start, peak = self.losses.first[0], max(self.losses.first)
         if not (self.runaway.advice and peak > self.LEAP * start > 0 and level > self.LEARNED * start):
@@ -96,7 +96,7 @@ class LossRising(Rule):
         facts = {"start": start, "peak": peak, "level": level}
         return [Report(self.THROWN, facts=facts, remarks=[self.runaway.advice], since=self.runaway.step)]
 
-    def _risen(self, window: list[float], since: int, seen: Observation) -> Verdict:
+    def _risen(self, window: list[float], since: int, seen: Observation) -> Reports:
         level = median(window)
         # The lower quartile must be high too: a few hard batches are no runaway.
         low = window[WINDOW // 4]
@@ -146,7 +146,7 @@ class LossFlat(Rule):
     has_fallen: bool = False
     since: int | None = None
 
-    def judge(self, seen: Observation) -> Verdict:
+    def judge(self, seen: Observation) -> Reports:
         losses = self.losses
         if self.since is None:
             self.since = seen.step

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..evidence import Observation
-from ..rule import WITHDRAWN, Cause, Report, Rule, Verdict
+from ..rule import WITHDRAWN, Cause, Report, Reports, Rule
 from ..summaries import Modes
 from ..words import Words
 
@@ -43,7 +43,7 @@ class ModuleMode(Rule):
     )
     AS_IN_KERAS = 0.9
 
-    def judge(self, seen: Observation, modes: Modes) -> Verdict:
+    def judge(self, seen: Observation, modes: Modes) -> Reports:
         odd = {name: each for name, each in modes.momenta.items() if not 0 < each < self.AS_IN_KERAS}
         momentum = next(iter(odd.values()), 0)
         effect = "are little more than the last batch's" if momentum else "are never updated"
@@ -73,5 +73,5 @@ class FrozenAtStart(Rule):
         ending=WITHDRAWN,  # A teacher starts as a copy of its student.
     )
 
-    def judge(self, seen: Observation, untrained: Sequence[str]) -> Verdict:
+    def judge(self, seen: Observation, untrained: Sequence[str]) -> Reports:
         return [Report(self.INITIAL, untrained)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..culprits import Culprits, with_blame
 from ..evidence import Crash, Event, Observation, Origin, step_in_words
-from ..rule import Cause, Report, Rule, Verdict
+from ..rule import Cause, Report, Reports, Rule
 from ..structure import RISKY
 from ..words import Words
 
@@ -73,7 +73,7 @@ class NonFinite(Rule):
     is_clipped: bool = False
     culprits: Culprits = field(default_factory=dict)
 
-    def judge(self, seen: Observation) -> Verdict:
+    def judge(self, seen: Observation) -> Reports:
         alarm, update = seen.evidence.alarm, seen.evidence.applied
         self.is_clipped |= update is not None and update.was_clipped
         blame = seen.evidence.blame
@@ -97,7 +97,7 @@ class NonFinite(Rule):
             self.last_norm = seen.total_norm
         return []
 
-    def judge_event(self, event: Event) -> Verdict:
+    def judge_event(self, event: Event) -> Reports:
         if not isinstance(event, Crash):
             return None
         origin = event.origin

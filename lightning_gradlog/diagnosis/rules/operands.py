@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 
 from ..evidence import Observation
-from ..rule import WITHDRAWN, Cause, Report, Rule, Verdict
+from ..rule import WITHDRAWN, Cause, Report, Reports, Rule
 from ..summaries import Softmax, Term
 from ..words import Words
 
@@ -47,7 +47,7 @@ class LossInput(TermRule):
     SOME_UNREACHABLE = 0.02
     MUCH_UNREACHABLE = 0.25
 
-    def judge(self, seen: Observation, terms: Sequence[Term]) -> Verdict:
+    def judge(self, seen: Observation, terms: Sequence[Term]) -> Reports:
         for term in terms:
             if term.loss == "nll_loss" and term.is_plain and term.predictions:
                 if term.predictions.high > self.ABOVE_ZERO:
@@ -86,7 +86,7 @@ class SoftmaxDim(Rule):
     )
     FAR_FROM_ONE = 0.1  # Above the rounding of bfloat16.
 
-    def judge(self, seen: Observation, softmaxes: Sequence[Softmax]) -> Verdict:
+    def judge(self, seen: Observation, softmaxes: Sequence[Softmax]) -> Reports:
         terms = [term for term in seen.evidence.terms or () if term.loss == "nll_loss"]
         is_unnormalized = any(term.is_plain and term.total > self.FAR_FROM_ONE for term in terms)
         for shape, dim in softmaxes:
@@ -143,7 +143,7 @@ class Targets(TermRule):
     )
     SLACK = 0.25  # GANs are given noisy labels of up to 1.2.
 
-    def judge(self, seen: Observation, terms: Sequence[Term]) -> Verdict:
+    def judge(self, seen: Observation, terms: Sequence[Term]) -> Reports:
         reports = []
         facts = {"when_so": Words(", at each check from step {since} to step {step}", check="")}
         if all(term.is_masked for term in terms):
@@ -195,7 +195,7 @@ class Predictions(TermRule):
     FAR = 5
     USUAL_SIZES = (0.03, 20)
 
-    def judge(self, seen: Observation, terms: Sequence[Term]) -> Verdict:
+    def judge(self, seen: Observation, terms: Sequence[Term]) -> Reports:
         reports = {}
         for term in terms:
             made, wanted = term.predictions, term.targets

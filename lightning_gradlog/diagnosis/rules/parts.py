@@ -9,7 +9,7 @@ import numpy as np
 from ...notices import counted
 from ...schema import Integers
 from ..evidence import Observation, Parts
-from ..rule import WITHDRAWN, Cause, Report, Rule, Verdict
+from ..rule import WITHDRAWN, Cause, Report, Reports, Rule
 
 # An expert may well rest for some batches. One that is silent for so many steps is out of use.
 _STEPS = 200
@@ -57,7 +57,7 @@ class DeadParts(Rule):
     since: dict[str, list[int]] = field(default_factory=dict)
     samples: dict[str, list[int]] = field(default_factory=dict)
 
-    def judge(self, seen: Observation, /, idle_parts: Mapping[str, Parts]) -> Verdict:
+    def judge(self, seen: Observation, /, idle_parts: Mapping[str, Parts]) -> Reports:
         if self.first_step is None:
             self.first_step = seen.step
         streaks = {name: self._streaks(name, parts, seen.step) for name, parts in idle_parts.items()}

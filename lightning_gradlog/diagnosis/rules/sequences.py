@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..evidence import Observation
-from ..rule import WITHDRAWN, Cause, Report, Rule, Verdict
+from ..rule import WITHDRAWN, Cause, Report, Reports, Rule
 from ..summaries import Term
 from ..words import Words
 
@@ -40,7 +40,7 @@ class LabelShift(TokenRule):
         f"Shift them only once. {_SHIFTS_ITSELF}",
     )
 
-    def judge(self, seen: Observation, terms: Sequence[Term]) -> Verdict:
+    def judge(self, seen: Observation, terms: Sequence[Term]) -> Reports:
         found = [term.tokens for term in terms if term.tokens]
         offsets = {tokens.offset for tokens in found} - {None}
         if 1 in offsets or len(offsets) > 1:  # Several heads may each look further ahead.
@@ -81,7 +81,7 @@ class EndToken(TokenRule):
 
     has_been_target: bool = False
 
-    def judge(self, seen: Observation, terms: Sequence[Term]) -> Verdict:
+    def judge(self, seen: Observation, terms: Sequence[Term]) -> Reports:
         found = [term.tokens for term in terms if term.tokens]
         found = [tokens for tokens in found if tokens.offset == 1 and tokens.ends is not None]
         self.has_been_target |= any(tokens.ends for tokens in found)
@@ -107,7 +107,7 @@ class Padding(TokenRule):
     SOME = 0.1
     MOST = 0.5
 
-    def judge(self, seen: Observation, terms: Sequence[Term]) -> Verdict:
+    def judge(self, seen: Observation, terms: Sequence[Term]) -> Reports:
         shares = [term.tokens.padding for term in terms if term.tokens and term.is_plain]
         if not shares:
             return None

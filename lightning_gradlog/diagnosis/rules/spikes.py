@@ -9,7 +9,7 @@ from ...notices import counted
 from ..culprits import Culprits, with_blame
 from ..evidence import Observation
 from ..history import KEPT
-from ..rule import Cause, Report, Rule, Verdict
+from ..rule import Cause, Report, Reports, Rule
 from ..words import Words
 
 _UNCLIPPED = Words(
@@ -61,7 +61,7 @@ class Spike(SpikeRule):
     skipped: int = 0
     culprits: Culprits = field(default_factory=dict)
 
-    def judge(self, seen: Observation) -> Verdict:
+    def judge(self, seen: Observation) -> Reports:
         alarm, update, blame = seen.evidence.alarm, seen.evidence.applied, seen.evidence.blame
         self.steps += 1
         remarks: list[str | Words] = [self.remark_on_batch(seen)]
@@ -121,7 +121,7 @@ class LossSpike(SpikeRule):
 
     spikes: list[float] = field(default_factory=list)
 
-    def judge(self, seen: Observation) -> Verdict:
+    def judge(self, seen: Observation) -> Reports:
         remarks = [self.remark_on_batch(seen)]
         if not self.losses.is_current:
             return None

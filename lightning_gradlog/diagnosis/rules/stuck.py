@@ -6,7 +6,7 @@ import numpy as np
 
 from ...schema import Floats, Mask
 from ..evidence import Event, Gap, Movement, Observation, no_layers, so_far
-from ..rule import WITHDRAWN, Cause, Report, Rule, Verdict
+from ..rule import WITHDRAWN, Cause, Report, Reports, Rule
 from ..words import Words
 
 _PATIENCE = 20
@@ -76,7 +76,7 @@ class StuckWeights(Rule):
     was_next_to_zero: Mask = field(default_factory=no_layers)  # Those move far, for their size, at any rate.
     is_idle: bool = False
 
-    def judge(self, seen: Observation) -> Verdict:
+    def judge(self, seen: Observation) -> Reports:
         was_idle, self.is_idle = self.is_idle, False
         movement = seen.evidence.movement
         if not movement:
@@ -91,7 +91,7 @@ class StuckWeights(Rule):
             unexplained &= ~layers
         return reports
 
-    def judge_event(self, event: Event) -> Verdict:
+    def judge_event(self, event: Event) -> Reports:
         """Until the run ends, an idle optimizer may be one that starts late."""
         if not (
             isinstance(event, Gap) and event.idle and event.batches >= _PATIENCE and self.setup.every_step

@@ -5,7 +5,7 @@ from dataclasses import field
 from ...globs import heads
 from ...schema import Mask
 from ..evidence import Observation, all_of, any_of
-from ..rule import WITHDRAWN, Cause, Report, Rule, Verdict
+from ..rule import WITHDRAWN, Cause, Report, Reports, Rule
 from ..words import Words, as_modules
 
 _CUTS = {
@@ -48,9 +48,9 @@ class NoGrad(Rule):
 
     reached: set[str] = field(default_factory=set)
     forwards: dict[str, str] = field(default_factory=dict)
-    _last: tuple[object, Verdict] = None, None  # Most steps are like the one before.
+    _last: tuple[object, Reports] = None, None  # Most steps are like the one before.
 
-    def judge(self, seen: Observation) -> Verdict:
+    def judge(self, seen: Observation) -> Reports:
         if seen.evidence.forwards:
             self.forwards = dict(seen.evidence.forwards)
             self._last = None, None
@@ -127,7 +127,7 @@ class NotInOptimizer(Rule):
     # Something that we cannot see may step them, which the next look at the weights will show.
     is_confirmed: bool = False
 
-    def judge(self, seen: Observation) -> Verdict:
+    def judge(self, seen: Observation) -> Reports:
         layers = seen.layers
         self.is_confirmed = bool(self.left_out) and (self.is_confirmed or seen.evidence.movement is not None)
         if all_of(layers.in_optimizer) and not self.left_out:
@@ -156,7 +156,7 @@ class StaleGrad(Rule):
         patience=3,
     )
 
-    def judge(self, seen: Observation, is_left_over: bool) -> Verdict:
+    def judge(self, seen: Observation, is_left_over: bool) -> Reports:
         if not any_of(seen.applied):
             return None
         if not is_left_over:
@@ -187,7 +187,7 @@ class ReplicaDrift(Rule):
     unequal_at_start: set[str] = field(default_factory=set)
     last_equal: int | None = None
 
-    def judge(self, seen: Observation, diverged: Mask) -> Verdict:
+    def judge(self, seen: Observation, diverged: Mask) -> Reports:
         names = seen.layers.named(diverged)
         if self.last_equal is None:
             self.unequal_at_start = set(names)

@@ -7,7 +7,7 @@ from ...notices import listed
 from ...schema import Mask
 from ..evidence import Observation, Units, all_of, any_of, no_layers, so_far
 from ..record import Streaks, extended
-from ..rule import WITHDRAWN, Cause, Report, Rule, Verdict
+from ..rule import WITHDRAWN, Cause, Report, Reports, Rule
 from ..words import Words
 
 _DEAD_RELU_ADVICE = "Try a lower learning rate, a look at the biases before it, or LeakyReLU or GELU."
@@ -61,7 +61,7 @@ class ZeroGrad(Rule):
     had_signal: Mask = field(default_factory=no_layers)
     _last: tuple[list[str], list[Report]] | None = None
 
-    def judge(self, seen: Observation, loss: float) -> Verdict:
+    def judge(self, seen: Observation, loss: float) -> Reports:
         matrices = seen.applied & seen.layers.is_matrix
         if not any_of(matrices):
             return None
@@ -177,7 +177,7 @@ class DeadUnits(Rule):
     # For each axis of each module: the first step, the size, the active units in hex, examples and batches.
     windows: dict[str, tuple[int, int, str, int, int]] = field(default_factory=dict)
 
-    def judge(self, seen: Observation, units: dict[str, list[Units]]) -> Verdict:
+    def judge(self, seen: Observation, units: dict[str, list[Units]]) -> Reports:
         closed = []
         for name, axes in units.items():
             for axis, latest in enumerate(axes):

@@ -144,7 +144,7 @@ class ModuleHooks:
         return f"{name} (watched)" if name in self._module_names else name
 
     def _enter(self, *_: Any) -> None:
-        with self._sparing():
+        with self._contained():
             self._in_training_forward = hooks.is_recording_graph()
 
     def _leave(self, *_: Any) -> None:
@@ -161,7 +161,7 @@ class ModuleHooks:
         self._record(entry.name, output, kind, with_gradient="output_grad" in self._kinds, is_relu=is_relu)
 
     def _record(self, name: str, value: object, kind: str | None, **how: bool) -> None:
-        with self._sparing():
+        with self._contained():
             self._take(name, value, kind, **how)
 
     def _take(
@@ -192,7 +192,7 @@ class ModuleHooks:
     def _follow(self, key: Key, tensor: Tensor, doubtful: bool) -> None:
         self.calls.expect(key, tensor, doubtful)
 
-        @self._sparing()
+        @self._contained()
         def receive(gradient: Tensor) -> None:
             if not self._is_in_step():
                 return
@@ -207,7 +207,7 @@ class ModuleHooks:
         self._handles.append(hook)
 
     @contextmanager
-    def _sparing(self) -> Iterator[None]:
+    def _contained(self) -> Iterator[None]:
         """These hooks run within the user's forward and backward, and rely on private names of torch."""
         try:
             yield

@@ -44,7 +44,7 @@ class BatchValues(Signal):
         if step.is_checked:
             self._look(step)
         elif step.is_recorded:  # Such a step is finished at once, while its batch is still there.
-            step.when_ready(self.sparing(look_at_a_spike))
+            step.when_ready(self.contained(look_at_a_spike))
 
     def _look(self, step: Step) -> None:
         readable = (pair for pair in tensors_in(self.loop.batch()) if pair[1].dim() and is_readable(pair[1]))
@@ -63,7 +63,7 @@ class BatchValues(Signal):
                 is_shared = math.isclose(own, mean)
             step.evidence.batch = Batch([copy.summary() for copy in copies], own, is_shared)
 
-        step.when_ready(self.sparing(finish), fingerprint, *copies)
+        step.when_ready(self.contained(finish), fingerprint, *copies)
 
 
 class _Copy(Pending):

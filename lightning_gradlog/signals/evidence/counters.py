@@ -45,7 +45,7 @@ class Counters(Signal):
             highest = max(map(int, counters.values()), default=None)
             step.evidence.counts = counts._replace(optimizer=highest, rate=step.lr)
 
-        step.when_ready(self.sparing(finish), counters)
+        step.when_ready(self.contained(finish), counters)
 
 
 def _counters_of(optimizer: Optimizer) -> list[Tensor | float]:

@@ -53,7 +53,7 @@ class Forwards(Signal):
         question = self._question
         if question is None:
             if step.is_checked:
-                step.when_ready(self.sparing(partial(self._ask, step)))
+                step.when_ready(self.contained(partial(self._ask, step)))
         elif question.optimizer == step.optimizer and (self._handle or self._ran):
             self.end_batch()
             step.evidence.forwards = self._answer(question)
@@ -65,7 +65,7 @@ class Forwards(Signal):
             self._handle = None
 
     def _ask(self, step: Step) -> None:
-        seen = step.gradients
+        seen = step.observation
         entries = [step.inventory.parameters[index] for index in step.part.indices]
         lacking = list(compress(entries, (seen.trainable & ~seen.has_grad).tolist()))
         if step.is_empty or self._asked.issuperset(entry.name for entry in lacking):
@@ -95,7 +95,7 @@ class Forwards(Signal):
     def _on_call(self, module: nn.Module, *_: Any) -> None:
         layer = self._watched.get(id(module))
         if layer and self._ran.get(layer) != "called":
-            self.sparing(partial(self._note, layer))()
+            self.contained(partial(self._note, layer))()
 
     def _note(self, layer: NamedModule) -> None:
         if not self.loop.is_in_step() or hooks.is_recomputing():

@@ -49,7 +49,7 @@ class Graph(Signal):
         step.evidence.graph = structure
 
     def examine(self, step: Step) -> None:
-        if self._roots and step.gradients.has_nonfinite:
+        if self._roots and step.observation.has_nonfinite:
             step.evidence.graph = self._walk(step)
 
     def metadata(self) -> dict[str, Any]:

@@ -53,9 +53,9 @@ class Leftovers(Signal):
         if was_cleared:
             step.evidence.leftover = False
         elif looks:
-            step.when_ready(self.sparing(finish), *looks)
+            step.when_ready(self.contained(finish), *looks)
         if step.is_checked:
-            step.when_ready(self.sparing(lambda: probe.choose_parameter(step)))
+            step.when_ready(self.contained(lambda: probe.choose_parameter(step)))
 
 
 class _Probe:
@@ -85,7 +85,7 @@ class _Probe:
 
     def choose_parameter(self, step: Step) -> None:
         """The smallest one whose gradient was not zero in this step."""
-        inventory, seen = step.inventory, step.gradients
+        inventory, seen = step.inventory, step.observation
         usable = list(compress(step.part.indices, seen.applied & (seen.squares != 0)))
         if self._watched and self._watched[0] is inventory and self._watched[1] in usable:
             return

@@ -98,7 +98,7 @@ class FrozenWeights(Signal):
                 if _is_initial(layer.module, fan_in, weight, bias)
             ]
 
-        step.when_ready(self.sparing(finish), elements)
+        step.when_ready(self.contained(finish), elements)
 
 
 def _can_probe(tensor: Tensor) -> bool:

@@ -64,7 +64,7 @@ class WeightMovement(Signal):
             if last and last.step.selection is step.selection and not last.step.totals.skipped:
                 step.evidence.movement = self._movement(last, now)
 
-        step.when_ready(self.sparing(finish), now.whole, now.weights, now.gradients)
+        step.when_ready(self.contained(finish), now.whole, now.weights, now.gradients)
 
     def _groups(self, step: Step) -> list[ParameterGroup]:
         groups = [group for each in self.loop.stepping(step.optimizer) for group in each.param_groups]
@@ -110,7 +110,7 @@ class WeightMovement(Signal):
             until=step.number,
             has_moved=differs & old.step.trainable.mask & step.trainable.mask,
             probed=probed,
-            was_dropped=old.is_absent & old.step.gradients.applied,
+            was_dropped=old.is_absent & old.step.observation.applied,
             changed=total(change != 0) / np.maximum(total(1.0), 1),
             drift=np.nan_to_num(drift),
             spacing=new.precision * moments.rms(new.whole.table),

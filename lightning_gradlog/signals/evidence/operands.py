@@ -78,7 +78,7 @@ class Operands(Signal):
             evidence.softmaxes = [softmax for look in looks for softmax in look.softmaxes] or None
             evidence.factors = {shape for look in looks for shape in look.factors}
 
-        step.when_ready(self.sparing(finish), *(excerpt for look in looks for excerpt in look.excerpts))
+        step.when_ready(self.contained(finish), *(excerpt for look in looks for excerpt in look.excerpts))
 
     def _looks_of(self, window: Window) -> Sequence[_Look]:
         """Without the last, if that backward has proved to be another model's."""

@@ -40,7 +40,7 @@ class ReluUnits(Signal):
                 units = Units(len(vector), Units.bits(vector != 0), examples, is_from_gradient=True)
                 step.evidence.units[name] = [units]
 
-        step.when_ready(self.sparing(finish), elements)
+        step.when_ready(self.contained(finish), elements)
 
 
 def _before_relus(graph: Structure) -> Iterator[tuple[tuple[str, ...], tuple[int, ...]]]:
